@@ -9,7 +9,7 @@ from pathlib import Path
 from ggrt.errors import InputError, ModelError
 from ggrt.formats.blocks import TensorType
 from ggrt.hub import ModelRequest, Progress, Repository, find
-from ggrt.quantize.mixes import Mix
+from ggrt.quantizing.mixes import Mix
 from ggrt.storage import ANY_FILE, Output
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -105,10 +105,10 @@ def _convert(repository: Repository, type_name: str, destination: Path, progress
 
 def _quantize(source: Path, output: Output, mix: Mix, progress: Progress | None) -> None:
     from ggrt.convert.encoding import keeps_f16
-    from ggrt.quantize.choosing import types_of_mix
-    from ggrt.quantize.importance import UNIFORM
-    from ggrt.quantize.matrices import matrices_of
-    from ggrt.quantize.writing import Recipe, write_quantized
+    from ggrt.quantizing.choosing import types_of_mix
+    from ggrt.quantizing.importance import UNIFORM
+    from ggrt.quantizing.matrices import matrices_of
+    from ggrt.quantizing.writing import Recipe, write_quantized
     from ggrt.runtime.header import Header
 
     model = Header.read(source, any_kind=True)

@@ -90,7 +90,7 @@ def _encode_rows(rows: NDArray[Any], tensor_type: TensorType, label: str, encode
         # Inverting the scale of a block of denormals overflows, harmlessly: in F16 that scale is zero.
         with np.errstate(all="ignore"):
             if tensor_type is TensorType.Q6_K:  # which `gguf` only decodes
-                from ggrt.quantize import encoders
+                from ggrt.quantizing import encoders
 
                 blocks = encoders.encode(floats, tensor_type, None).data
             else:

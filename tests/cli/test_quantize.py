@@ -13,8 +13,8 @@ import pytest
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf
 from ggrt.formats.imatrix import Entry, Imatrix
-from ggrt.quantize import writing
-from ggrt.quantize.matrices import matrices_of
+from ggrt.quantizing import writing
+from ggrt.quantizing.matrices import matrices_of
 from ggrt.runtime.header import Header
 from tests.convert.quantizing import floats
 from tests.formats.rewriting import rewritten, split
@@ -76,7 +76,7 @@ def test_the_file_has_what_llama_quantize_writes(ggrt, tmp_path, out, monkeypatc
 
 @pytest.mark.parametrize("model", [MODEL, MOE, replace(MOE, stacked=False), TinyModel("phi3")])
 def test_the_report_gives_each_tensors_true_error(ggrt, out, model, monkeypatch):
-    monkeypatch.setattr("ggrt.quantize.matrices._SLAB_WEIGHTS", 2500)
+    monkeypatch.setattr("ggrt.quantizing.matrices._SLAB_WEIGHTS", 2500)
     report = ggrt("quantize", model.path, out, "Q4_0").out
     reported = dict(re.findall(r"\] (\S+) .* error +([\d.]+)%", report))
     written = read_gguf(out).tensors

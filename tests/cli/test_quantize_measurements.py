@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 
 from ggrt.formats.blocks import TensorType
-from ggrt.quantize.matrices import matrices_of
-from ggrt.quantize.measuring import read_finished
+from ggrt.quantizing.matrices import matrices_of
+from ggrt.quantizing.measuring import read_finished
 from ggrt.runtime.header import Header
 from tests.cli.test_quantize_targets import LINES, bits_of
 from tests.tiny.builder import TinyModel

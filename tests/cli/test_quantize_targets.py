@@ -10,7 +10,7 @@ import pytest
 
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf
-from ggrt.quantize import measuring
+from ggrt.quantizing import measuring
 from tests.cli.process import command, oracle
 from tests.cli.test_quantize import imatrix_for
 from tests.convert.quantizing import floats

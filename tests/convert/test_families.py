@@ -12,7 +12,7 @@ from ggrt.errors import ModelError
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf
 from ggrt.formats.metadata import Metadata
-from ggrt.quantize.matrices import matrices_of
+from ggrt.quantizing.matrices import matrices_of
 from ggrt.runtime.header import Header
 from tests.convert.checkpoints import damaged
 from tests.convert.families import (

@@ -13,14 +13,14 @@ from ggrt.embedding.embedder import prepare
 from ggrt.errors import ModelError
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf
-from ggrt.quantize.mixes import Mix
+from ggrt.quantizing.mixes import Mix
 from ggrt.runtime.header import Header
 from ggrt.scheduler.placement import Offload
 from tests.convert.quantizing import assert_quantized_as_by_llama_cpp
 from tests.embedding.checkpoints import CASES, TEXTS, model_path, recorded, write_case
 from tests.embedding.running import assert_close, results
 from tests.outside import llama_cpp
-from tests.quantize.test_mixes import our_types, their_types
+from tests.quantizing.test_mixes import our_types, their_types
 from tests.reference.backend import NumpyBackend
 from tests.tiny.oracle import ONE_OF_EACH
 

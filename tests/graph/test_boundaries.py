@@ -12,11 +12,11 @@ from ggrt.graph import ops
 from ggrt.graph.graph import HIDDEN, Graph
 from ggrt.graph.passes import select_outputs_early
 from ggrt.graph.values import Rows
-from ggrt.quantize.gradients.backpropagation import backpropagate
-from ggrt.quantize.gradients.rule import Run
-from ggrt.quantize.gradients.sensitivity import no_sensitivities
-from ggrt.quantize.matrices import matrices_of
-from ggrt.quantize.workers import Workers
+from ggrt.quantizing.gradients.backpropagation import backpropagate
+from ggrt.quantizing.gradients.rule import Run
+from ggrt.quantizing.gradients.sensitivity import no_sensitivities
+from ggrt.quantizing.matrices import matrices_of
+from ggrt.quantizing.workers import Workers
 from ggrt.runtime.header import Header
 from ggrt.runtime.model import Model
 from ggrt.runtime.runner import Runner, Span

@@ -12,16 +12,16 @@ from ggrt.datasets.corpus import Corpus
 from ggrt.errors import InputError
 from ggrt.evaluate.summary import Size
 from ggrt.formats.model_file import MODEL
-from ggrt.quantize.choosing import Overrides, refuse_requantizing, types_of_mix
-from ggrt.quantize.importance import UNIFORM, Importance
-from ggrt.quantize.matrices import Matrix, matrices_of
-from ggrt.quantize.measurements import Measurements
-from ggrt.quantize.measuring import measure, read_finished, samples_of
-from ggrt.quantize.mixes import Mix
-from ggrt.quantize.request import Destination, Goal, QuantizeRequest
-from ggrt.quantize.targets import Allowance, Target, candidates_of
-from ggrt.quantize.workers import Workers
-from ggrt.quantize.writing import Change, Recipe, write_quantized
+from ggrt.quantizing.choosing import Overrides, refuse_requantizing, types_of_mix
+from ggrt.quantizing.importance import UNIFORM, Importance
+from ggrt.quantizing.matrices import Matrix, matrices_of
+from ggrt.quantizing.measurements import Measurements
+from ggrt.quantizing.measuring import measure, read_finished, samples_of
+from ggrt.quantizing.mixes import Mix
+from ggrt.quantizing.request import Destination, Goal, QuantizeRequest
+from ggrt.quantizing.targets import Allowance, Target, candidates_of
+from ggrt.quantizing.workers import Workers
+from ggrt.quantizing.writing import Change, Recipe, write_quantized
 from ggrt.runtime.header import Header
 from ggrt.storage import Output
 

@@ -12,9 +12,9 @@ from ggrt.cli.options.parsing import Command, at_most_one, option_group
 from ggrt.cli.options.shared import repeated_option, value_option
 from ggrt.datasets.corpus import Corpus
 from ggrt.formats.blocks import TensorType
-from ggrt.quantize.choosing import Overrides, TypeRule
-from ggrt.quantize.mixes import WRITTEN_TYPES, Mix
-from ggrt.quantize.request import Destination, Goal, QuantizeRequest
+from ggrt.quantizing.choosing import Overrides, TypeRule
+from ggrt.quantizing.mixes import WRITTEN_TYPES, Mix
+from ggrt.quantizing.request import Destination, Goal, QuantizeRequest
 
 _MIXES = {**Mix.__members__, **{str(mix.file_type): mix for mix in Mix}}
 _MIX_NAMES = ", ".join(mix.name for mix in Mix)

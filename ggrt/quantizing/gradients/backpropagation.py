@@ -10,8 +10,8 @@ import numpy as np
 from ggrt.graph import ops
 from ggrt.graph.graph import HIDDEN, LOGITS, Graph, Node
 from ggrt.graph.values import Value
-from ggrt.quantize.gradients import attention, products, rowwise
-from ggrt.quantize.gradients.rule import Applied, Array, Run, softmax
+from ggrt.quantizing.gradients import attention, products, rowwise
+from ggrt.quantizing.gradients.rule import Applied, Array, Run, softmax
 
 RULES: dict[type[ops.Op], Callable[..., Applied]] = {
     ops.Embed: products.embed,

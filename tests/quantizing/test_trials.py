@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 from ggrt.formats.blocks import TensorType
-from ggrt.quantize.encoders import encode
-from ggrt.quantize.gradients.sensitivity import no_sensitivities
-from ggrt.quantize.importance import UNIFORM
-from ggrt.quantize.matrices import matrices_of
-from ggrt.quantize.trials import damage_of
+from ggrt.quantizing.encoders import encode
+from ggrt.quantizing.gradients.sensitivity import no_sensitivities
+from ggrt.quantizing.importance import UNIFORM
+from ggrt.quantizing.matrices import matrices_of
+from ggrt.quantizing.trials import damage_of
 from ggrt.runtime.header import Header
 from tests.convert.quantizing import floats
 from tests.tiny.builder import TinyModel

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ggrt.cpu.vector import Variable, Vec
-from ggrt.quantize.encoders.formats import Format
-from ggrt.quantize.encoders.lanes import Best, Lanes, Records, Vectors, farther, inverse, nearest_whole
-from ggrt.quantize.encoders.levels import near_level
-from ggrt.quantize.encoders.trials import ROUND, grid_trials, unit_trials
+from ggrt.quantizing.encoders.formats import Format
+from ggrt.quantizing.encoders.lanes import Best, Lanes, Records, Vectors, farther, inverse, nearest_whole
+from ggrt.quantizing.encoders.levels import near_level
+from ggrt.quantizing.encoders.trials import ROUND, grid_trials, unit_trials
 
 _UNROLLED = 4
 _FLAT = 1e-6  # codes that vary less than this, squared, say nothing of the step

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ggrt.graph import ops
-from ggrt.quantize.gradients.rule import Applied, Array, Run, softmax, through_softmax
+from ggrt.quantizing.gradients.rule import Applied, Array, Run, softmax, through_softmax
 
 QUERY_TILE = 128
 

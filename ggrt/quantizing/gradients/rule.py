@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggrt.graph.values import Weight
-from ggrt.quantize.gradients.sensitivity import Sensitivities
-from ggrt.quantize.workers import Workers
+from ggrt.quantizing.gradients.sensitivity import Sensitivities
+from ggrt.quantizing.workers import Workers
 
 Array: TypeAlias = NDArray[Any]
 

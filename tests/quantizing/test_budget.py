@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ggrt.quantize.budget import Option, spend
+from ggrt.quantizing.budget import Option, spend
 
 OFFERS = st.lists(st.tuples(st.integers(1, 30), st.integers(0, 1000)), min_size=1, max_size=4)
 

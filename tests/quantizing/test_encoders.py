@@ -9,8 +9,8 @@ import pytest
 from ggrt.cpu.isa import available_isas
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.imatrix import Entry, Imatrix
-from ggrt.quantize import encoders
-from ggrt.quantize.encoders import ENCODED_TYPES, encode
+from ggrt.quantizing import encoders
+from ggrt.quantizing.encoders import ENCODED_TYPES, encode
 from tests.formats.saving import save_imatrix
 from tests.outside import llama_cpp
 from tests.tiny.builder import TinyModel

@@ -5,12 +5,12 @@ import pytest
 
 from ggrt.formats.blocks import TensorType
 from ggrt.graph.graph import LOGITS
-from ggrt.quantize.gradients import attention, backpropagation, products
-from ggrt.quantize.gradients.backpropagation import Tape, backpropagate, fisher_noise
-from ggrt.quantize.gradients.rule import Run
-from ggrt.quantize.gradients.sensitivity import no_sensitivities
-from ggrt.quantize.matrices import matrices_of
-from ggrt.quantize.workers import Workers
+from ggrt.quantizing.gradients import attention, backpropagation, products
+from ggrt.quantizing.gradients.backpropagation import Tape, backpropagate, fisher_noise
+from ggrt.quantizing.gradients.rule import Run
+from ggrt.quantizing.gradients.sensitivity import no_sensitivities
+from ggrt.quantizing.matrices import matrices_of
+from ggrt.quantizing.workers import Workers
 from ggrt.runtime.header import Header
 from tests.convert.quantizing import floats
 from tests.tiny import oracle

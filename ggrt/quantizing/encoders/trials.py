@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggrt.quantize.encoders.formats import Format
+from ggrt.quantizing.encoders.formats import Format
 
 Pair = tuple[float, float]
 

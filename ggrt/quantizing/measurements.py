@@ -14,8 +14,8 @@ from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf
 from ggrt.formats.gguf_layout import Layout, TensorInfo
 from ggrt.formats.metadata import MetadataValue
-from ggrt.quantize.gradients.sensitivity import Sensitivities, no_sensitivities
-from ggrt.quantize.matrices import Matrix
+from ggrt.quantizing.gradients.sensitivity import Sensitivities, no_sensitivities
+from ggrt.quantizing.matrices import Matrix
 from ggrt.runtime import earlier_work
 from ggrt.runtime.header import Header
 from ggrt.storage import writing

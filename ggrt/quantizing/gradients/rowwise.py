@@ -5,7 +5,15 @@ from collections.abc import Callable
 import numpy as np
 
 from ggrt.graph import ops
-from ggrt.quantize.gradients.rule import NEGLIGIBLE, Applied, Array, Run, floats_or, softmax, through_softmax
+from ggrt.quantizing.gradients.rule import (
+    NEGLIGIBLE,
+    Applied,
+    Array,
+    Run,
+    floats_or,
+    softmax,
+    through_softmax,
+)
 
 
 def norm(op: ops.Norm, run: Run, x: Array) -> Applied:

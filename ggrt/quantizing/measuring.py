@@ -15,18 +15,18 @@ from ggrt.errors import InputError, ModelError
 from ggrt.evaluate.texts import bos_of, tokens_of
 from ggrt.evaluate.windows import Windows
 from ggrt.jobs.resuming import Progress, ignore
-from ggrt.quantize.gradients.backpropagation import backpropagate, fisher_noise, needs_of
-from ggrt.quantize.gradients.rule import Run
-from ggrt.quantize.gradients.sensitivity import Sensitivities, no_sensitivities
-from ggrt.quantize.matrices import Matrix, check_finite
-from ggrt.quantize.measurements import (
+from ggrt.quantizing.gradients.backpropagation import backpropagate, fisher_noise, needs_of
+from ggrt.quantizing.gradients.rule import Run
+from ggrt.quantizing.gradients.sensitivity import Sensitivities, no_sensitivities
+from ggrt.quantizing.matrices import Matrix, check_finite
+from ggrt.quantizing.measurements import (
     VERSION,
     Measurements,
     Subject,
     digest_in_version_1,
     ran_alike_in_version_1,
 )
-from ggrt.quantize.workers import Workers
+from ggrt.quantizing.workers import Workers
 from ggrt.runtime.header import Header
 from ggrt.runtime.machine import resident_bytes
 from ggrt.scheduler.work import check_positions

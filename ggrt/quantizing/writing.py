@@ -14,11 +14,11 @@ import numpy as np
 from ggrt.formats.gguf_file import GgufFile, Tensor
 from ggrt.formats.gguf_layout import Layout, TensorInfo
 from ggrt.formats.metadata import MetadataValue
-from ggrt.quantize.choosing import Types
-from ggrt.quantize.encoders import Encoded, encode
-from ggrt.quantize.importance import KEY_PREFIX, Importance
-from ggrt.quantize.matrices import Matrix, checked_rows, slab_rows
-from ggrt.quantize.workers import Workers
+from ggrt.quantizing.choosing import Types
+from ggrt.quantizing.encoders import Encoded, encode
+from ggrt.quantizing.importance import KEY_PREFIX, Importance
+from ggrt.quantizing.matrices import Matrix, checked_rows, slab_rows
+from ggrt.quantizing.workers import Workers
 from ggrt.storage import Output
 
 QUANTIZATION_VERSION = 2

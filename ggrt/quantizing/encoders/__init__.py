@@ -13,9 +13,9 @@ from ggrt.cpu.native import pack_arguments
 from ggrt.cpu.self_check import chosen_isa
 from ggrt.cpu.vector import CACHE_LINE
 from ggrt.formats.blocks import TensorType
-from ggrt.quantize.encoders.formats import FORMATS
-from ggrt.quantize.encoders.kernel import EncodeArguments, encode_rows
-from ggrt.quantize.encoders.lanes import SCRATCH_BYTES
+from ggrt.quantizing.encoders.formats import FORMATS
+from ggrt.quantizing.encoders.kernel import EncodeArguments, encode_rows
+from ggrt.quantizing.encoders.lanes import SCRATCH_BYTES
 
 _FLOATS = {TensorType.F32: "float32", TensorType.F16: "float16", TensorType.BF16: "bfloat16"}
 _LEAST_EMPHASIS = np.float32(1e-5)

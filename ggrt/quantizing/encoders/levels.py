@@ -7,8 +7,8 @@ import numpy as np
 
 from ggrt.cpu.vector import F32, I32, Vec
 from ggrt.cpu.vector_math import ROUNDING_BIAS
-from ggrt.quantize.encoders.formats import stored_offset
-from ggrt.quantize.encoders.lanes import Lanes, as_integers, clamped, nearest_whole
+from ggrt.quantizing.encoders.formats import stored_offset
+from ggrt.quantizing.encoders.lanes import Lanes, as_integers, clamped, nearest_whole
 
 
 def near_level(lanes: Lanes, levels: Sequence[int], values: Vec) -> Vec:

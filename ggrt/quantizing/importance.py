@@ -13,8 +13,8 @@ from ggrt.calibration.sketches import sketch_of, warn_of_provenance
 from ggrt.errors import InputError
 from ggrt.formats.imatrix import base_name, read_imatrix
 from ggrt.formats.metadata import MetadataValue
-from ggrt.quantize.gradients.sensitivity import Sensitivities
-from ggrt.quantize.matrices import Matrix
+from ggrt.quantizing.gradients.sensitivity import Sensitivities
+from ggrt.quantizing.matrices import Matrix
 from ggrt.runtime.header import Header
 
 KEY_PREFIX = "quantize.imatrix."

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from ggrt.errors import InputError
 from ggrt.formats.blocks import TensorType
-from ggrt.quantize.mixes import VALUES, WRITTEN_TYPES, Mix, Place, Traits, block_type, fitting, head_type
+from ggrt.quantizing.mixes import VALUES, WRITTEN_TYPES, Mix, Place, Traits, block_type, fitting, head_type
 
 if TYPE_CHECKING:
     from ggrt.arch.hyperparameters import Hyperparameters
-    from ggrt.quantize.matrices import Matrix
+    from ggrt.quantizing.matrices import Matrix
 
 Types: TypeAlias = dict["Matrix", TensorType]
 

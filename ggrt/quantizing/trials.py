@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from ggrt.cpu.decoding import decode_rows
 from ggrt.formats.blocks import TensorType
-from ggrt.quantize.encoders import encode
-from ggrt.quantize.gradients.sensitivity import INPUT_BLOCKS, Sensitivity
-from ggrt.quantize.importance import Importance
-from ggrt.quantize.matrices import Matrix, checked_rows
+from ggrt.quantizing.encoders import encode
+from ggrt.quantizing.gradients.sensitivity import INPUT_BLOCKS, Sensitivity
+from ggrt.quantizing.importance import Importance
+from ggrt.quantizing.matrices import Matrix, checked_rows
 
 # Every type is tried on the same rows, so the sample's luck does not favour one.
 _ROWS, _LEAST_ROWS_OF_EXPERT = 128, 16

@@ -8,9 +8,9 @@ import pytest
 
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.imatrix import Entry, Imatrix
-from ggrt.quantize.choosing import types_of_mix
-from ggrt.quantize.matrices import matrices_of
-from ggrt.quantize.mixes import Mix
+from ggrt.quantizing.choosing import types_of_mix
+from ggrt.quantizing.matrices import matrices_of
+from ggrt.quantizing.mixes import Mix
 from ggrt.runtime.header import Header
 from tests.formats.saving import save_imatrix
 from tests.outside import llama_cpp

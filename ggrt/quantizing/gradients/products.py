@@ -8,8 +8,8 @@ import numpy as np
 from ggrt.cpu.decoding import decode_rows
 from ggrt.graph import ops
 from ggrt.graph.values import Transposed, Weight
-from ggrt.quantize.gradients.rule import Applied, Array, Run, floats_or
-from ggrt.quantize.gradients.sensitivity import INPUT_BLOCKS, Sensitivity
+from ggrt.quantizing.gradients.rule import Applied, Array, Run, floats_or
+from ggrt.quantizing.gradients.sensitivity import INPUT_BLOCKS, Sensitivity
 
 # A task makes a strip of the result, and walks along the other axis. Both are whole blocks of any type.
 STRIP, STRIDE = 256, 2048

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ggrt.quantize.matrices import Matrix
+from ggrt.quantizing.matrices import Matrix
 
 # llama.cpp rounds a product's input to int8, with a scale for each run as long as the weights' blocks.
 INPUT_BLOCKS = 32, 256

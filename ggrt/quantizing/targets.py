@@ -10,15 +10,15 @@ from ggrt.errors import InputError
 from ggrt.evaluate.summary import Size
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import GgufFile
-from ggrt.quantize import budget
-from ggrt.quantize.choosing import Types
-from ggrt.quantize.importance import Importance
-from ggrt.quantize.matrices import Matrix
-from ggrt.quantize.measurements import Measurements
-from ggrt.quantize.mixes import WRITTEN_TYPES, Mix, fitting
-from ggrt.quantize.trials import damage_of
-from ggrt.quantize.workers import Workers
-from ggrt.quantize.writing import Recipe
+from ggrt.quantizing import budget
+from ggrt.quantizing.choosing import Types
+from ggrt.quantizing.importance import Importance
+from ggrt.quantizing.matrices import Matrix
+from ggrt.quantizing.measurements import Measurements
+from ggrt.quantizing.mixes import WRITTEN_TYPES, Mix, fitting
+from ggrt.quantizing.trials import damage_of
+from ggrt.quantizing.workers import Workers
+from ggrt.quantizing.writing import Recipe
 
 Candidates: TypeAlias = dict[Matrix, list[TensorType]]
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from ggrt.cpu.isa import Isa
 from ggrt.cpu.vector import F32, F64, I16, I32, I64, Address, Emitter, Variable, Vec
 from ggrt.formats.blocks import TensorType
-from ggrt.quantize.encoders import formats
-from ggrt.quantize.encoders.lanes import Lanes, as_integers, clamped, inverse, magnitude
-from ggrt.quantize.encoders.levels import nearest_level
-from ggrt.quantize.encoders.search import Choice, Search
+from ggrt.quantizing.encoders import formats
+from ggrt.quantizing.encoders.lanes import Lanes, as_integers, clamped, inverse, magnitude
+from ggrt.quantizing.encoders.levels import nearest_level
+from ggrt.quantizing.encoders.search import Choice, Search
 
 # No format comes near either. Between them, squares and their sums stay normal float32.
 _SMALLEST_WEIGHT, _LARGEST_WEIGHT = 1e-10, 1e9
