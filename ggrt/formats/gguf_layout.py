@@ -40,14 +40,15 @@ class Layout:
         pieces = [MAGIC, struct.pack("<IQQ", 3, len(tensors), len(keys))]
         for key, value in keys.items():
             pieces += [_string(key), *_value(value, (value_types or {}).get(key))]
-        offset = 0
+        offset, offsets = 0, {}
         for tensor in tensors:
             axes = tensor.shape[::-1]
             entry = struct.pack(f"<I{len(axes)}QIQ", len(axes), *axes, tensor.type.code, offset)
             pieces += [_string(tensor.name), entry]
-            offset += self.padded(tensor.size)
+            offsets[tensor.name], offset = offset, offset + self.padded(tensor.size)
         header = b"".join(pieces)
         self.header = header + self.padding(len(header))
+        self.starts = {name: len(self.header) + each for name, each in offsets.items()}  # in the file
         self.size = len(self.header) + offset
 
     def padded(self, size: int) -> int:

@@ -16,9 +16,9 @@ from ggrt.quantizing.importance import Importance
 from ggrt.quantizing.matrices import Matrix
 from ggrt.quantizing.measurements import Measurements
 from ggrt.quantizing.mixes import WRITTEN_TYPES, Mix, fitting
+from ggrt.quantizing.recipe import Recipe
 from ggrt.quantizing.trials import damage_of
 from ggrt.quantizing.workers import Workers
-from ggrt.quantizing.writing import Recipe
 
 Candidates: TypeAlias = dict[Matrix, list[TensorType]]
 

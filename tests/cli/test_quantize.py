@@ -13,8 +13,8 @@ import pytest
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf
 from ggrt.formats.imatrix import Entry, Imatrix
-from ggrt.quantizing import writing
 from ggrt.quantizing.matrices import matrices_of
+from ggrt.quantizing.slabs import Sink
 from ggrt.runtime.header import Header
 from tests.convert.quantizing import floats
 from tests.formats.rewriting import rewritten, split
@@ -222,7 +222,7 @@ def test_a_full_disk_is_noticed_before_and_during_the_work(ggrt, out, monkeypatc
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(writing, "_start_writeback", full)
+    monkeypatch.setattr(Sink, "start_writeback", full)
     assert "No space left" in ggrt("quantize", MODEL.path, out, "Q4_0").refusal(1)
     usage = shutil.disk_usage(out.parent)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)

@@ -18,10 +18,11 @@ from ggrt.quantizing.matrices import Matrix, matrices_of
 from ggrt.quantizing.measurements import Measurements
 from ggrt.quantizing.measuring import measure, read_finished, samples_of
 from ggrt.quantizing.mixes import Mix
+from ggrt.quantizing.recipe import Change, Recipe
 from ggrt.quantizing.request import Destination, Goal, QuantizeRequest
 from ggrt.quantizing.targets import Allowance, Target, candidates_of
 from ggrt.quantizing.workers import Workers
-from ggrt.quantizing.writing import Change, Recipe, write_quantized
+from ggrt.quantizing.writing import Quant, write_quants
 from ggrt.runtime.header import Header
 from ggrt.storage import Output
 
@@ -123,7 +124,12 @@ def _carry_out(recipe: Recipe, output: Output, dry_run: bool, threads: int | Non
             report.tensor(change)
     else:
         with terminal.progress() as progress:
-            write_quantized(recipe, output, threads, progress=progress, on_tensor=report.tensor)
+            write_quants(
+                [Quant(recipe, [output])],
+                threads,
+                progress=progress,
+                on_tensor=lambda _, change, error: report.tensor(change, error),
+            )
     before = Size.of(recipe.source.tensors.values())
     bits = 8 * sum(change.result.size for change in recipe.changes) / before.parameters
     terminal.write(
