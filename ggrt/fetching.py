@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ggrt.errors import InputError, ModelError
 from ggrt.formats.blocks import TensorType
-from ggrt.hub import ModelRequest, Progress, Repository, find
+from ggrt.hub import ModelRequest, Progress, Repository, find, is_hub_name
 from ggrt.quantizing.mixes import Mix
 from ggrt.storage import ANY_FILE, Output
 
@@ -23,22 +23,32 @@ _SMALL_FILES = (
 )
 
 
-def fetch_model(spec: str, progress: Progress | None = None) -> Path:
+def locate(model: str | Path, progress: Progress | None = None) -> Path:
+    """Return the file that a path or a name on the hub stands for. A `Path` is never such a name."""
+    return fetch_model(model, progress) if isinstance(model, str) and is_hub_name(model) else Path(model)
+
+
+def fetch_model(spec: str, progress: Progress | None = None, *, update: bool = False) -> Path:
     """Return the GGUF that `spec` names, or its first shard. The first call downloads or converts it.
 
     `progress` is given bytes done and their total. It starts again for each large file and for a conversion.
+    With `update`, a download is made again if the hub has a newer one.
     """
     request = ModelRequest.parse(spec)
-    found = find(request, _conversions_of, progress)
-    if isinstance(found, Path):
-        return found
+    found = find(request, _conversions_of, progress, update=update)
+    path = found if isinstance(found, Path) else _converted(request, found, progress)
+    request.note_use(path)
+    return path
+
+
+def _converted(request: ModelRequest, checkpoint: Repository, progress: Progress | None) -> Path:
     from ggrt.convert import is_encoder
 
     _check_writable(request.converted.parent)
     # An encoder is small, and its vectors are compared with those that the original has made.
-    exact = not request.quant and is_encoder(found.fetch("config.json").parent)
+    exact = not request.quant and is_encoder(checkpoint.fetch("config.json").parent)
     chosen = request._replace(quant="F16") if exact else request
-    _convert(found, chosen.conversion, chosen.converted, progress)
+    _convert(checkpoint, chosen.conversion, chosen.converted, progress)
     if exact:
         request.remember(chosen.converted)
     return chosen.converted

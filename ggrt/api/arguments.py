@@ -11,7 +11,9 @@ from typing import Any, Literal, SupportsIndex, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ggrt.api.boundary import PublicCall
 from ggrt.errors import refuse
+from ggrt.fetching import locate
 from ggrt.runtime.devices import ALL_LAYERS, GpuSettings
 from ggrt.runtime.settings import MAX_LORA_SCALE, SPEC_TYPES, Corrections, Drafting, Lora, Settings
 from ggrt.sampling.settings import Sampling
@@ -49,11 +51,18 @@ def path(name: str, value: object) -> Path:  # noqa: RET503
     refuse(name, value, "the path of a file")
 
 
+def model(name: str, value: StrPath) -> Path:
+    """Return the GGUF that a path or a name on the hub stands for, fetching it first if need be."""
+    checked = path(name, value)
+    with PublicCall():
+        return locate(value if isinstance(value, str) else checked).absolute()
+
+
 def drafting(spec_type: str | None, draft_model: StrPath | None, draft_tokens: int) -> Drafting:
     types = () if spec_type is None else tuple(string("spec_type", spec_type).split(","))
     if not set(types) <= set(SPEC_TYPES):
         refuse("spec_type", spec_type, '"none", "ngram-mod", "draft-simple" or "draft-mtp"')
-    model_path = None if draft_model is None else path("draft_model", draft_model).absolute()
+    model_path = None if draft_model is None else model("draft_model", draft_model)
     return Drafting(types, model_path, whole("draft_tokens", draft_tokens, 0))
 
 

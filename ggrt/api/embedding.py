@@ -43,7 +43,7 @@ class Embedder(Resource):
         By default `context` is what the model was trained on, up to 4,096, and `pooling` is the model's own.
         The other arguments are as for `Model`.
         """
-        self._path = arguments.path("path", path).absolute()
+        self._path = arguments.model("path", path)
         if pooling is not None and (not isinstance(pooling, str) or pooling not in _POOLINGS):
             refuse("pooling", pooling, f"one of {', '.join(_POOLINGS)}")
         context = arguments.optional_count("context", context)

@@ -98,7 +98,7 @@ def _header_of(model: Model | StrPath) -> tuple[Header, SharedModel | None]:
         shared = model._loaded.shared
         return shared.header, shared
     check_compiler()
-    return Header.read(arguments.path("model", model)), None
+    return Header.read(arguments.model("model", model)), None
 
 
 def _corpus(text: Text) -> Corpus:

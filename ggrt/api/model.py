@@ -55,7 +55,7 @@ class Model(Resource):
         `spec_type` says where drafts of up to `draft_tokens` come from: "none", "ngram-mod" or "draft-mtp".
         By default they come from n-grams and any `draft_model`. A GPU has none unless either keyword asks.
         """
-        self._path = arguments.path("path", path).absolute()
+        self._path = arguments.model("path", path)
         context = arguments.optional_count("context", context)
         self._parallel = arguments.parallel(parallel)
         settings = arguments.settings(threads, gpu_layers, lora, moe_cache_mib)

@@ -21,6 +21,7 @@ from ggrt.cli.commands import (
     imatrix,
     info,
     main,
+    models,
     perplexity,
     plan,
     quantize,
@@ -67,6 +68,8 @@ for module in (
     doctor,
 ):
     program.add_command(module.command)
+for command in (models.pull, models.list_, models.rm):
+    program.add_command(command)
 
 
 def execute(arguments: Sequence[str] | None) -> int:

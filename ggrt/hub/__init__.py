@@ -8,6 +8,14 @@ from ggrt.hub.download import Progress
 from ggrt.hub.failures import HubUnavailableError
 from ggrt.hub.finding import find
 from ggrt.hub.repository import Repository
-from ggrt.hub.request import DEFAULT_MODEL, ModelRequest
+from ggrt.hub.request import DEFAULT_MODEL, ModelRequest, is_hub_name
 
-__all__ = ["DEFAULT_MODEL", "HubUnavailableError", "ModelRequest", "Progress", "Repository", "find"]
+__all__ = [
+    "DEFAULT_MODEL",
+    "HubUnavailableError",
+    "ModelRequest",
+    "Progress",
+    "Repository",
+    "find",
+    "is_hub_name",
+]

@@ -68,6 +68,15 @@ def quants_of(files: Collection[str]) -> set[str]:
     return {tag for tag in tags if choose_gguf(files, tag)}
 
 
+def quant_of(file: str) -> str:
+    """Return the quant in a file's name, or nothing."""
+    return "".join(_QUANT.findall(file)[-1:]).upper()
+
+
+def is_named_for(quant: str, file: str) -> bool:
+    return bool(re.search(rf"(?i)(^|[-._/]){re.escape(quant)}[-.]", file))
+
+
 def _models(files: Collection[str], quant: str = "") -> list[str]:
     """List the GGUFs that may be chosen. Doubtful ones count if no model is surer, or if `quant` asks."""
     roles = {file: role_of(file) for file in files if file.endswith(".gguf")}
@@ -91,7 +100,7 @@ def _is_filed_apart(file: str) -> bool:
 
 
 def _named_for(quant: str, files: Collection[str]) -> list[str]:
-    return [file for file in _ordered(files) if re.search(rf"(?i)(^|[-._/]){re.escape(quant)}[-.]", file)]
+    return [file for file in _ordered(files) if is_named_for(quant, file)]
 
 
 def _ordered(files: Collection[str]) -> list[str]:
@@ -101,7 +110,7 @@ def _ordered(files: Collection[str]) -> list[str]:
 
 def _rank(file: str) -> int:
     """Return a file's place in `_PREFERRED_BITS`. One that names no quant is most likely F16."""
-    digits = re.findall(r"\d+", "".join(_QUANT.findall(file)[-1:]))
+    digits = re.findall(r"\d+", quant_of(file))
     bits = int(digits[0]) if digits else 16
     return _PREFERRED_BITS.index(bits) if bits in _PREFERRED_BITS else len(_PREFERRED_BITS)
 

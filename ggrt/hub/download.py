@@ -24,14 +24,15 @@ from ggrt.hub.failures import HubUnavailableError, Retries
 Progress: TypeAlias = Callable[[int, int], None]
 
 RANGE_BYTES = 1 << 30  # the most to ask for at once; the hub will not send its largest files in one piece
+UNFINISHED = ".ggrt.incomplete"
 _REPORTS = 1000  # the most for one file
 
 
-def cache_of(repository: str) -> Path:
-    """Return a repository's folder in the hub's cache."""
+def cache_of(repository: str, root: Path | None = None) -> Path:
+    """Return a repository's folder in the hub's cache, or in another of that layout."""
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+    return Path(root or constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
 
 
 def download(repository: str, commit: str, file: str, sha256: str | None, progress: Progress | None) -> None:
@@ -54,7 +55,7 @@ def download(repository: str, commit: str, file: str, sha256: str | None, progre
         if link.is_file():  # the lock was another run's
             return
         if is_new := not blob.is_file():
-            partial = blob.with_name(f"{blob.name}.ggrt.incomplete")
+            partial = blob.with_name(blob.name + UNFINISHED)
             if partial.exists() and len(blob.name) == 64:
                 # A mirror may list no digest. A large file's ETag is one as a rule, which is enough to doubt
                 # what a crash has left.

@@ -107,7 +107,9 @@ def _explain(name: str, error: Exception) -> GgrtError:
             )
             return HubUnavailableError(f"the hub answered a request for {name} with status {status}", remedy)
         case errors.OfflineModeIsEnabled():
-            return HubUnavailableError("HF_HUB_OFFLINE is set", f"unset it for one run to get {name}")
+            return HubUnavailableError(
+                f"{name} is not here, and --offline or HF_HUB_OFFLINE is set", "run once without that"
+            )
         case httpx.HTTPError() | ConnectionError() | TimeoutError():
             return HubUnavailableError(
                 f"cannot reach the hub to get {name}",

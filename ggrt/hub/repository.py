@@ -11,6 +11,7 @@ from typing import Self
 from ggrt.formats.shards import sibling_names
 from ggrt.hub.download import Progress, cache_of, download
 from ggrt.hub.failures import HubUnavailableError, Retries, explaining
+from ggrt.hub.llama_cache import cache_roots
 
 _PATIENT_SECONDS = 30
 _IMPATIENT_SECONDS = 5
@@ -25,7 +26,7 @@ class Repository:
     name: str
     commit: str
     files: Mapping[str, str | None]  # each with its SHA-256, where the hub gives one
-    is_cached: bool = False  # whether only the files in the hub's cache are listed
+    snapshot: Path | None = None  # if only the files in this folder of a cache are listed
 
     @classmethod
     def look_up(cls, name: str, *, patient: bool) -> Self:
@@ -49,23 +50,27 @@ class Repository:
 
     @classmethod
     def cached(cls, name: str) -> list[Self]:
-        """List the commits in the hub's cache, whichever program put them there, from the last one used.
+        """List the commits in the caches, whichever program put them there, from the last one used.
 
         Each has only the files that are here, and a model in shards only if all of them are.
         """
         found = []
         with suppress(OSError):
-            snapshots = (cache_of(name) / "snapshots").iterdir()
+            snapshots = (each for root in cache_roots() for each in cache_of(name, root).glob("snapshots/*"))
             for folder in sorted(snapshots, key=lambda folder: folder.stat().st_mtime, reverse=True):
                 here = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
                 whole = (file for file in here if file.isprintable() and here.issuperset(sibling_names(file)))
-                found.append(cls(name, folder.name, dict.fromkeys(whole), is_cached=True))
+                found.append(cls(name, folder.name, dict.fromkeys(whole), folder))
         return found
+
+    @property
+    def is_cached(self) -> bool:
+        return self.snapshot is not None
 
     @property
     def folder(self) -> Path:
         """The commit's snapshot in the hub's cache."""
-        return cache_of(self.name) / "snapshots" / self.commit
+        return self.snapshot or cache_of(self.name) / "snapshots" / self.commit
 
     def fetch(self, file: str, progress: Progress | None = None) -> Path:
         """Return a file's path in the snapshot, after downloading it if it is not there."""

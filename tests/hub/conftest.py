@@ -41,6 +41,7 @@ def hub(serve, waits, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setenv("GGRT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "llama-cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     huggingface_hub.close_session()  # a client reads its proxies once
     yield server

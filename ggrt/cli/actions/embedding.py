@@ -12,7 +12,7 @@ from ggrt.arch.pooling import Pooling
 from ggrt.cli import terminal
 from ggrt.cli.actions.loading import open_runner, read_model
 from ggrt.cli.options import values
-from ggrt.cli.options.shared import ModelSource
+from ggrt.cli.options.model import ModelSource
 from ggrt.cli.options.texts import Texts
 from ggrt.cli.reports import embeddings as report
 from ggrt.cli.terminal.keyboard import STDIN

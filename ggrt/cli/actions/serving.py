@@ -12,9 +12,9 @@ from ggrt.chat.template import ChatTemplate
 from ggrt.cli import terminal
 from ggrt.cli.actions.loading import open_runner, read_model
 from ggrt.cli.options.drafting import DraftFlags
+from ggrt.cli.options.model import ModelSource
 from ggrt.cli.options.sampling import flag_for
 from ggrt.cli.options.serving import Listening, Replying
-from ggrt.cli.options.shared import ModelSource
 from ggrt.cli.reports.settings import sampling_line
 from ggrt.embedding import embedder
 from ggrt.runtime.drafting import with_drafter
@@ -112,7 +112,7 @@ class Serving:
         return Service(self._names(model), model, engine, defaults=defaults)
 
     def _names(self, model: Header) -> tuple[str, ...]:
-        return self.aliases or (self.source.hub_name or model.path.name,)
+        return self.aliases or ((self.source.is_on_hub and self.source.name) or model.path.name,)
 
 
 def _warn_if_open(access: Access, listener: Listener) -> None:

@@ -15,9 +15,9 @@ from ggrt.cli import terminal
 from ggrt.cli.actions.chatting import COMMANDS, Chat
 from ggrt.cli.actions.completing import Turns, complete
 from ggrt.cli.actions.loading import open_runner, read_model
+from ggrt.cli.options.model import ModelSource
 from ggrt.cli.options.prompt import Chatting, Interaction, Prompting, Showing
 from ggrt.cli.options.sampling import flag_for
-from ggrt.cli.options.shared import ModelSource
 from ggrt.cli.reports.settings import sampling_line
 from ggrt.cli.terminal.display import Display, uses_colour
 from ggrt.cli.terminal.keyboard import Endings, Keyboard

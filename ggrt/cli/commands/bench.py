@@ -3,15 +3,15 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import click
 
 from ggrt.cli.options import values
+from ggrt.cli.options.model import ModelSource, offline_option, token_option
 from ggrt.cli.options.parsing import Command, Decorator, option_group
 from ggrt.cli.options.remedies import as_bench_flag
-from ggrt.cli.options.shared import ModelSource, list_devices_option, lora_options, value_option
+from ggrt.cli.options.shared import list_devices_option, lora_options, value_option
 from ggrt.errors import DeviceError
 from ggrt.formats.blocks import TensorType
 from ggrt.runtime.devices import GpuSettings, TensorRule
@@ -215,7 +215,16 @@ _grid_options = option_group(
 
 
 @click.command("bench", cls=Command)
-@_list_option("-m", "--model", "paths", read=Path, default=[], metavar="FILE", help="GGUF files.")
+@click.argument("models", nargs=-1)
+@_list_option(
+    "-m",
+    "--model",
+    "paths",
+    read=str,
+    default=[],
+    metavar="FILE|NAME",
+    help="GGUF files, or names on the hub.",
+)
 @_list_option(
     "-hf",
     "-hfr",
@@ -226,6 +235,8 @@ _grid_options = option_group(
     metavar="REPO[:QUANT]",
     help="Models on the hub.",
 )
+@token_option
+@offline_option
 @option_group("corrections", Corrections, *lora_options)
 @_grid_options
 @value_option("-r", "--repetitions", read=_count, default=5, help="Timed runs of each test.")
@@ -235,7 +246,8 @@ _grid_options = option_group(
 @click.option("--profile", is_flag=True, help="Time each op, and compare it with the machine's ceilings.")
 @list_devices_option
 def command(
-    paths: list[Path],
+    models: tuple[str, ...],
+    paths: list[str],
     names: list[str],
     corrections: Corrections,
     grid: Grid,
@@ -250,7 +262,7 @@ def command(
     """
     if not any([*grid.prompts, *grid.generations]):
         raise click.UsageError("-p 0 and -n 0 leave nothing to measure; raise one of them")
-    sources = [ModelSource(model_path=path) for path in paths] + [
+    sources = [ModelSource(model_path=path) for path in (*models, *paths)] + [
         ModelSource(hub_name=name) for name in names
     ]
     files = [source.locate() for source in sources or [ModelSource()]]

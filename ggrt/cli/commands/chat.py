@@ -4,6 +4,7 @@ import click
 
 from ggrt.cli import terminal
 from ggrt.cli.options.drafting import DraftFlags, drafting_options
+from ggrt.cli.options.model import ModelSource, model_options
 from ggrt.cli.options.parsing import Command
 from ggrt.cli.options.prompt import (
     Chatting,
@@ -15,12 +16,7 @@ from ggrt.cli.options.prompt import (
     showing_options,
 )
 from ggrt.cli.options.sampling import sampling_options
-from ggrt.cli.options.shared import (
-    ModelSource,
-    checkpoints_option,
-    model_options,
-    settings_options,
-)
+from ggrt.cli.options.shared import checkpoints_option, settings_options
 from ggrt.runtime.settings import Settings
 from ggrt.sampling.settings import Sampling
 

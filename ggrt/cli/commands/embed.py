@@ -6,8 +6,9 @@ from pathlib import Path
 import click
 
 from ggrt.cli.options import values
+from ggrt.cli.options.model import ModelSource, model_options
 from ggrt.cli.options.parsing import Command
-from ggrt.cli.options.shared import ModelSource, model_options, settings_options, value_option
+from ggrt.cli.options.shared import settings_options, value_option
 from ggrt.cli.options.texts import Texts, norm_option, pooling_option, texts_options
 from ggrt.runtime.settings import Settings
 

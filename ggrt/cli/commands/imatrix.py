@@ -10,13 +10,23 @@ from ggrt.cli import terminal
 from ggrt.cli.commands.perplexity import chunks_option
 from ggrt.cli.options import values
 from ggrt.cli.options.jobs import corpus_options, job_options
+from ggrt.cli.options.model import ModelSource, model_options
 from ggrt.cli.options.parsing import Command, option_group
-from ggrt.cli.options.shared import ModelSource, model_options, repeated_option, value_option
+from ggrt.cli.options.shared import repeated_option, value_option
 from ggrt.datasets.corpus import Corpus
 from ggrt.runtime.settings import Settings
 
 # The parameters that matter when there is no text to run.
-_FOR_READING = {"inputs", "show_statistics", "model_path", "hub_name", "context", "as_json"}
+_FOR_READING = {
+    "inputs",
+    "show_statistics",
+    "model_path",
+    "hub_name",
+    "hub_file",
+    "model",
+    "context",
+    "as_json",
+}
 _FOR_MERGING = {*_FOR_READING, "named_output", "output_format"}
 
 
@@ -99,7 +109,7 @@ def command(
         calibration.collect(source.locate(), corpus, request, settings, as_json)
         return
     _warn_of_idle_flags(_FOR_READING if show_statistics else _FOR_MERGING)
-    model = source.locate() if source.model_path or source.hub_name else None
+    model = source.locate() if source.name else None
     chose_context = click.get_current_context().get_parameter_source("context") != ParameterSource.DEFAULT
     chunk_size = settings.context if chose_context else None
     calibration.rework(model, request, chunk_size or None, as_json, describe=show_statistics)

@@ -1,14 +1,14 @@
 """`ggrt info`."""
 
+import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from ggrt.cli import terminal
-from ggrt.cli.options.parsing import Command, at_most_one
-from ggrt.cli.options.shared import ModelSource, model_options
+from ggrt.cli.options.model import ModelSource, model_options
+from ggrt.cli.options.parsing import Command
 
 if TYPE_CHECKING:
     from ggrt.formats.gguf_file import GgufFile
@@ -16,18 +16,23 @@ if TYPE_CHECKING:
 
 _SHOWN_ITEMS = 4
 _SHOWN_CHARACTERS = 72
+_LONGEST_IN_JSON = 512  # more than a value for each block, and less than a vocabulary
 
 
 @click.command("info", cls=Command)
-@click.argument("file", type=Path, required=False)
 @model_options
 @click.option("--tensors", is_flag=True, help="List every tensor too.")
-def command(file: Path | None, source: ModelSource, tensors: bool) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with all the metadata but long arrays.")
+def command(source: ModelSource, tensors: bool, as_json: bool) -> None:
     """Show what a GGUF file holds, without loading it."""
-    at_most_one({"FILE": file, "-m": source.model_path, "-hf": source.hub_name})
     from ggrt.formats.model_file import read_model_file
 
-    gguf = read_model_file(file or source.locate())
+    gguf = read_model_file(source.locate())
+    if as_json:
+        from ggrt.cli.reports.jobs import write_json
+
+        write_json(_fields(gguf, tensors))
+        return
     _table(_summary(gguf))
     terminal.write("\n")
     _table([(key, _shortened(value)) for key, value in gguf.metadata.items()])
@@ -60,6 +65,40 @@ def _summary(gguf: "GgufFile") -> list[tuple[str, str]]:
     for kind, size in sizes_by_type(gguf).items():
         rows.append((f"{kind.name} tensors", f"{size.tensors}, {terminal.size(size.bytes)}"))
     return rows
+
+
+def _fields(gguf: "GgufFile", tensors: bool) -> dict[str, object]:
+    from ggrt.evaluate.summary import Size, model_type, sizes_by_type
+
+    total = Size.of(gguf.tensors.values())
+    fields: dict[str, object] = {
+        "files": list(map(str, gguf.paths)),
+        "version": gguf.version,
+        "model": model_type(gguf) if isinstance(gguf.metadata.get("general.architecture"), str) else None,
+        "parameters": total.parameters,
+        "bytes": total.bytes,
+        "bits_per_weight": 8 * total.bytes / total.parameters if total.parameters else None,
+        "types": {
+            kind.name: {"tensors": size.tensors, "bytes": size.bytes}
+            for kind, size in sizes_by_type(gguf).items()
+        },
+        "metadata": {key: _as_json(value) for key, value in gguf.metadata.items()},
+    }
+    if tensors:
+        fields["tensors"] = [
+            {"name": t.name, "type": t.type.name, "shape": t.shape[::-1]} for t in gguf.tensors.values()
+        ]
+    return fields
+
+
+def _as_json(value: "MetadataValue") -> object:
+    if isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if len(value) > _LONGEST_IN_JSON:
+        return {"length": len(value)}
+    return [_as_json(item) for item in (value if isinstance(value, list) else value.tolist())]
 
 
 def _shortened(value: "MetadataValue") -> str:

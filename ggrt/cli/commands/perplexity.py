@@ -8,8 +8,9 @@ from click.core import ParameterSource
 
 from ggrt.cli.options import values
 from ggrt.cli.options.jobs import corpus_options, job_options
+from ggrt.cli.options.model import ModelSource, model_options
 from ggrt.cli.options.parsing import Command, Decorator, at_most_one, option_group
-from ggrt.cli.options.shared import ModelSource, model_options, value_option
+from ggrt.cli.options.shared import value_option
 from ggrt.datasets.corpus import Corpus
 from ggrt.runtime.settings import Settings
 

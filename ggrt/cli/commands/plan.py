@@ -14,16 +14,10 @@ from ggrt.cli.commands.perplexity import chunks_option
 from ggrt.cli.options import values
 from ggrt.cli.options.drafting import DraftFlags, drafting_options
 from ggrt.cli.options.jobs import CHUNK_TOKENS, memory_option
+from ggrt.cli.options.model import ModelSource, model_options
 from ggrt.cli.options.parsing import Command
 from ggrt.cli.options.remedies import as_flag
-from ggrt.cli.options.shared import (
-    ModelSource,
-    checkpoints_option,
-    model_options,
-    repeated_option,
-    settings_options,
-    value_option,
-)
+from ggrt.cli.options.shared import checkpoints_option, repeated_option, settings_options, value_option
 from ggrt.errors import Use
 from ggrt.runtime.settings import Settings
 

@@ -3,16 +3,11 @@
 import click
 
 from ggrt.cli.options.drafting import DraftFlags, drafting_options
+from ggrt.cli.options.model import ModelSource, model_options
 from ggrt.cli.options.parsing import Command
 from ggrt.cli.options.sampling import sampling_options
 from ggrt.cli.options.serving import Listening, Replying, listening_options, names, replying_options
-from ggrt.cli.options.shared import (
-    ModelSource,
-    checkpoints_option,
-    model_options,
-    repeated_option,
-    settings_options,
-)
+from ggrt.cli.options.shared import checkpoints_option, repeated_option, settings_options
 from ggrt.cli.options.texts import norm_option, pooling_option
 from ggrt.runtime.settings import Settings
 from ggrt.sampling.settings import Sampling

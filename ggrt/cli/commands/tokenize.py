@@ -9,8 +9,9 @@ import click
 
 from ggrt.cli import terminal
 from ggrt.cli.options import values
+from ggrt.cli.options.model import ModelSource, model_options
 from ggrt.cli.options.parsing import Command, at_most_one
-from ggrt.cli.options.shared import ModelSource, model_options, override_option, value_option
+from ggrt.cli.options.shared import override_option, value_option
 from ggrt.datasets.text import read_bytes, read_stream
 from ggrt.runtime.settings import Scalar
 

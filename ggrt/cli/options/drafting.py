@@ -1,13 +1,13 @@
 """The flags of speculative decoding."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import click
 
 from ggrt.cli.options import values
+from ggrt.cli.options.model import ModelSource
 from ggrt.cli.options.parsing import at_most_one, option_group
-from ggrt.cli.options.shared import ModelSource, repeated_option, value_option
+from ggrt.cli.options.shared import repeated_option, value_option
 from ggrt.runtime.settings import SPEC_TYPES, Drafting, Settings
 
 
@@ -15,7 +15,7 @@ from ggrt.runtime.settings import SPEC_TYPES, Drafting, Settings
 class DraftFlags:
     spec_types: tuple[str, ...] = ()
     spec_default: bool = False
-    draft_path: Path | None = None
+    draft_path: str | None = None
     draft_name: str | None = None
     draft_tokens: int = Drafting.length
 
@@ -24,7 +24,8 @@ class DraftFlags:
 
     def applied(self, settings: Settings) -> Settings:
         """Add the flags to the settings, fetching the draft model first if need be."""
-        path = ModelSource(hub_name=self.draft_name).locate() if self.draft_name else self.draft_path
+        source = ModelSource(self.draft_path, self.draft_name)
+        path = None if source.name is None else source.locate()
         types = self.spec_types + ("ngram-mod",) * self.spec_default
         return replace(settings, drafting=Drafting(types, path, self.draft_tokens))
 
@@ -42,8 +43,8 @@ drafting_options = option_group(
     click.option("--spec-default", is_flag=True, help="Draft from n-grams, also on a GPU."),
     value_option(
         *("-md", "--spec-draft-model", "--model-draft", "draft_path"),
-        read=Path,
-        metavar="FILE",
+        read=str,
+        metavar="FILE|NAME",
         help="A smaller model with the same vocabulary, to draft tokens.",
     ),
     click.option(

@@ -131,10 +131,7 @@ ALTERNATIVES = {
         "drafts are greedy, and only --spec-type and --spec-draft-n-max steer them"
     ),
     "-mu --model-url -dr --docker-repo --gpt-oss-*": "give -hf OWNER/NAME, or download the file and give -m",
-    "-hff --hf-file": "pick the file by its quant, as in -hf OWNER/NAME:Q4_K_M",
-    "-hft --hf-token": "set HF_TOKEN in the environment",
-    "--offline": "-hf uses no network once it has the model, and HF_HUB_OFFLINE=1 forbids it",
-    "-cl --cache-list": "`hf cache ls` lists the downloads",
+    "-cl --cache-list": "`ggrt list` lists the models",
     "-lm --load-mode -lzm --lazy-mode": "only --no-mmap and --mlock steer loading",
     "--ple --shard": "the shards of a split model are found beside the first, so give that as -m",
     "--check-tensors": "`ggrt perplexity` shows whether the weights are sound",

@@ -3,14 +3,12 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 import click
 
 from ggrt.cli import terminal
 from ggrt.cli.options import values
-from ggrt.cli.options.parsing import Callback, Decorator, OptionalValue, at_most_one, option_group
+from ggrt.cli.options.parsing import Callback, Decorator, OptionalValue, option_group
 from ggrt.cli.options.remedies import as_flag
 from ggrt.errors import DeviceError
 from ggrt.runtime.devices import GpuSettings, find_gpus
@@ -47,38 +45,6 @@ def optional_value_option(
         bare=bare,
         **more,
     )
-
-
-@dataclass(frozen=True)
-class ModelSource:
-    model_path: Path | None = None
-    hub_name: str | None = None
-
-    def __post_init__(self) -> None:
-        at_most_one({"-m": self.model_path, "-hf": self.hub_name})
-
-    def locate(self) -> Path:
-        """Return the model's file, fetching it first if need be."""
-        if self.model_path is not None:
-            return self.model_path
-        if self.hub_name is None:
-            raise click.UsageError("no model is named; give -m FILE or -hf OWNER/NAME")
-        from ggrt.fetching import fetch_model
-
-        with terminal.progress() as progress:
-            return fetch_model(self.hub_name, progress)
-
-
-model_options = option_group(
-    "source",
-    ModelSource,
-    value_option("-m", "--model", "model_path", read=Path, metavar="FILE", help="The GGUF file."),
-    click.option(
-        *("-hf", "-hfr", "--hf-repo", "hub_name"),
-        metavar="REPO[:QUANT]",
-        help="A model on the Hugging Face hub. It is fetched, and converted if need be, once.",
-    ),
-)
 
 
 override_option = repeated_option(
