@@ -49,7 +49,7 @@ START_OF_REPLY = r"\?2004l(?:\x1b\[[\d;?]*\w|warning[^\n]*\n)*(?!warning)[^\x1b]
 def test_a_long_chat_survives_and_ends_with_a_fresh_runs_logits(tmp_path):
     program = [sys.executable, "-c", RECORDING, tmp_path / "last.npz"]
     asked, memory = [], []
-    line = ["chat", "-m", real_model(), "-c", 512, "-s", 1, "-n", 48, "-t", 1]
+    line = ["chat", "-m", real_model(), "-c", 512, "-s", 1, "-n", 48, "-t", 1, "--plain"]
     # Left to itself, glibc would keep the largest rows of logits that were ever freed.
     with Screen(*line, program=program, MALLOC_MMAP_THRESHOLD_="131072") as screen:
         screen.wait_for_editor()

@@ -103,8 +103,7 @@ class Chat:
 
     def _show(self, reply: abc.Generator[Piece, None, None]) -> None:
         with closing(reply):
-            shown = self._display.stream(piece for burst in in_bursts(reply) for piece in joined(burst))
-        terminal.write("\n")
+            shown = self._display.reply(piece for burst in in_bursts(reply) for piece in joined(burst))
         warn_if_full(self._generator, "use a larger -c")
         if self._max_tokens != 0:
             self._generator.check_whole(shown)

@@ -154,6 +154,7 @@ class Interaction:
 class Showing:
     display_prompt: bool
     color: str
+    markdown: bool
     show_probs: bool
     special: bool
     verbose_prompt: bool
@@ -282,6 +283,11 @@ showing_options = option_group(
         bare="on",
         default="auto",
         help="Colour the prompt, your text and reasoning; auto does on a terminal, unless NO_COLOR is set.",
+    ),
+    click.option(
+        "--markdown/--plain",
+        default=True,
+        help="On a terminal, show a chat's replies as wrapped Markdown (the default), or leave them plain.",
     ),
     click.option("--show-probs", is_flag=True, help="Colour each token by how likely the model found it."),
     click.option("-sp", "--special", is_flag=True, help="Show control tokens."),

@@ -8,7 +8,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import ClassVar
@@ -20,7 +20,7 @@ from ggrt.printable import spelled
 from ggrt.storage import WriteError, is_stdout
 
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
-_ERASE_LINE = "\r\x1b[K"
+_ERASE_LINE, _ERASE_BELOW = "\r\x1b[K", "\r\x1b[J"
 _LONGEST_LINE = 1 << 16
 
 
@@ -30,6 +30,7 @@ class _Line:
     output: ClassVar[bool] = False
     progress: ClassVar[bool] = False
     text: ClassVar[str] = ""  # of the output
+    drafts: ClassVar[str] = ""  # the rows that `redraw` will replace
 
 
 class _Log:
@@ -41,7 +42,7 @@ def write(text: str, style: str = "") -> None:
 
     A `style` is the parameters of an SGR sequence. It ends with the text, so that Ctrl-C cannot leave it on.
     """
-    text = _CONTROL.sub(lambda match: spelled(match[0]), text)
+    text = escaped(text)
     if sys.stdout.isatty():
         if _Line.progress:
             _start_line()
@@ -50,6 +51,29 @@ def write(text: str, style: str = "") -> None:
         _Line.output = bool(_Line.text)
     with _to_stdout():
         sys.stdout.write(f"\x1b[{style}m{text}\x1b[0m" if style and text else text)
+
+
+def escaped(text: str) -> str:
+    return _CONTROL.sub(lambda match: spelled(match[0]), text)
+
+
+def redraw(finished: Sequence[str], drafts: Sequence[str]) -> None:
+    """Print rows in place of the last call's `drafts`, each of which must fit in a row of the terminal.
+
+    The rows may hold escape codes, so any text of a model's in them must have been `escaped`.
+    """
+    if _Line.progress or _Line.output:
+        _start_line()
+    old, new = _Line.drafts, "\n".join(drafts)
+    text = "".join(f"{row}\n" for row in finished) + new
+    if text.startswith(old):
+        text = text[len(old) :]
+    else:
+        rows_above = old.count("\n")
+        text = (f"\x1b[{rows_above}A" if rows_above else "") + _ERASE_BELOW + text
+    _Line.drafts = new
+    with _to_stdout():
+        sys.stdout.write(text)
 
 
 def keep_clear(output: Path) -> None:
@@ -188,6 +212,8 @@ class _LogHandler(logging.Handler):
 
 
 def _start_line() -> None:
+    if _Line.drafts:  # they come back below the message
+        redraw([], [])
     if _Line.progress:
         sys.stderr.write(_ERASE_LINE)
     elif _Line.output and sys.stderr.isatty():

@@ -1,8 +1,9 @@
 """How a model's text looks on the screen."""
 
+import itertools
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ggrt.cli import terminal
 from ggrt.cli.options.prompt import Showing
@@ -17,14 +18,20 @@ LEGEND = "probability: green from 70%, cyan from 30%, yellow from 10%, red from 
 
 
 def uses_colour(choice: str) -> bool:
-    capable = sys.stdout.isatty() and terminal.understands_escapes()
-    return choice == "on" or (choice == "auto" and capable and not os.environ.get("NO_COLOR"))
+    return choice == "on" or (choice == "auto" and _is_a_screen() and not os.environ.get("NO_COLOR"))
+
+
+def _is_a_screen() -> bool:
+    return sys.stdout.isatty() and terminal.understands_escapes()
 
 
 class Display:
     def __init__(self, generator: Generator, showing: Showing) -> None:
         self.coloured = uses_colour(showing.color)
         self._generator, self._special = generator, showing.special
+        # Each of these asks for the very characters that the model wrote.
+        exact = showing.show_probs or showing.special or showing.simple_io or generator.sampling.constrained
+        self._markdown = showing.markdown and not exact and _is_a_screen()
         if showing.show_probs and self.coloured:
             terminal.note(LEGEND)
         elif showing.show_probs:
@@ -49,6 +56,26 @@ class Display:
         if self._special and (ending := self._generator.ending) is not None:
             terminal.write("".join(stream_text(self._generator.tokenizer, [ending], special=True)))
         return "".join(texts)
+
+    def reply(self, pieces: Iterable[Piece]) -> str:
+        """Show a chat's reply as `stream` does, or on a terminal as Markdown, and end its line."""
+        if self._markdown:
+            return "".join(self._laid_out(piece for piece in pieces if not piece.control))
+        text = self.stream(pieces)
+        terminal.write("\n")
+        return text
+
+    def _laid_out(self, pieces: Iterable[Piece]) -> Iterator[str]:
+        from ggrt.cli.terminal.markdown import MarkdownStream
+
+        for reasoning, part in itertools.groupby(pieces, lambda piece: piece.reasoning):
+            stream = MarkdownStream(coloured=self.coloured, dim=reasoning)
+            try:
+                for piece in part:
+                    stream.feed(piece.text)
+                    yield piece.text
+            finally:
+                stream.finish()
 
 
 def _style(piece: Piece) -> str:

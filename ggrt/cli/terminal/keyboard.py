@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import NamedTuple, Self, cast
 
 from ggrt.cli import terminal
+from ggrt.cli.terminal.echo import unechoed
 from ggrt.cli.terminal.interrupts import Interrupts
 from ggrt.datasets.text import read_lines
 
@@ -67,7 +68,8 @@ class Keyboard:
         With piped input, Ctrl-C ends the program as usual.
         """
         try:
-            self._interrupts.allowing(action)
+            with unechoed():
+                self._interrupts.allowing(action)
         except KeyboardInterrupt:
             if not self.attended:
                 raise
