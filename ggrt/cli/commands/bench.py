@@ -215,7 +215,7 @@ _grid_options = option_group(
 
 
 @click.command("bench", cls=Command)
-@click.argument("models", nargs=-1)
+@click.argument("unflagged", metavar="[MODEL]...", nargs=-1)
 @_list_option(
     "-m",
     "--model",
@@ -246,7 +246,7 @@ _grid_options = option_group(
 @click.option("--profile", is_flag=True, help="Time each op, and compare it with the machine's ceilings.")
 @list_devices_option
 def command(
-    models: tuple[str, ...],
+    unflagged: tuple[str, ...],
     paths: list[str],
     names: list[str],
     corrections: Corrections,
@@ -262,7 +262,7 @@ def command(
     """
     if not any([*grid.prompts, *grid.generations]):
         raise click.UsageError("-p 0 and -n 0 leave nothing to measure; raise one of them")
-    sources = [ModelSource(model_path=path) for path in (*models, *paths)] + [
+    sources = [ModelSource(model_path=path) for path in (*unflagged, *paths)] + [
         ModelSource(hub_name=name) for name in names
     ]
     files = [source.locate() for source in sources or [ModelSource()]]
