@@ -4,19 +4,19 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import replace
+from typing import TypeAlias
 
 from ggrt.errors import InputError
 from ggrt.evaluate.summary import Size
 from ggrt.formats.blocks import TensorType
-from ggrt.formats.gguf_file import GgufFile
 from ggrt.quantizing import budget
 from ggrt.quantizing.choosing import Types
-from ggrt.quantizing.importance import Importance
 from ggrt.quantizing.matrices import Matrix
 from ggrt.quantizing.measurements import Measurements
 from ggrt.quantizing.mixes import WRITTEN_TYPES, Mix, fitting
 from ggrt.quantizing.recipe import Recipe
+from ggrt.quantizing.request import Target
 from ggrt.quantizing.trials import damage_of
 from ggrt.quantizing.workers import Workers
 
@@ -25,13 +25,6 @@ Candidates: TypeAlias = dict[Matrix, list[TensorType]]
 _NEAR_ENOUGH = 0.99
 
 _log = logging.getLogger("ggrt")
-
-
-class Target(NamedTuple):
-    """The size to reach, in bits for each weight or in bytes. One of the two is given."""
-
-    bits: float | None = None  # the mean over all tensors' weights
-    size: int | None = None  # of the whole file
 
 
 def candidates_of(
@@ -65,9 +58,11 @@ def candidates_of(
 class Allowance:
     """The bytes that a target leaves for the matrices. Making one refuses a target that is out of reach."""
 
-    def __init__(self, target: Target, source: GgufFile, given: Importance, candidates: Candidates) -> None:
+    def __init__(self, target: Target, template: Recipe, candidates: Candidates) -> None:
+        """`template` has all of the recipe but its types."""
+        source = template.source
         smallest = {matrix: min(kinds, key=matrix.size) for matrix, kinds in candidates.items()}
-        self._smallest, self._candidates = Recipe(source, smallest, 0, given), candidates
+        self._smallest, self._candidates = replace(template, types=smallest, file_type=0), candidates
         self._of_file = target.bits is None
         parameters, file_size = Size.of(source.tensors.values()).parameters, self._smallest.layout.size
         least = file_size if self._of_file else sum(change.result.size for change in self._smallest.changes)
@@ -102,7 +97,8 @@ class Allowance:
         if (share := (self._fixed + self._sum(types)) / self._total) < _NEAR_ENOUGH:
             _log.warning("this takes only %.1f%% of the target: no better type fits in the rest", 100 * share)
         divergence = sum(option.damage for option in chosen.values()) / found.subject.scored_tokens
-        return Recipe(source, types, _nearest_name(types).file_type, importance), divergence
+        file_type = _nearest_name(types).file_type
+        return replace(self._smallest, types=types, file_type=file_type, importance=importance), divergence
 
     def _sum(self, types: Types) -> int:
         return sum(self._size(matrix, kind) for matrix, kind in types.items())

@@ -237,8 +237,7 @@ def test_a_full_disk_is_noticed_before_and_during_the_work(ggrt, out, monkeypatc
         ("IN OUT IQ1_S", 2, "'IQ1_S' is not a type"),
         ("IN IQ3_M 8", 2, "'IQ3_M' is not a type"),
         ("IN 27 8", 2, "'27' is not a type"),
-        ("IN IQ3_M --bpw 6", 2, "take the place of TYPE"),
-        ("IN copy 2", 2, "'copy' is not a type"),
+        ("IN OUT 8 --bpw 6", 2, "threads with -t"),
         (". Q4_0", 1, "folder"),
         ("IN OUT Q4_0 --tensor-type attn_v=iq3_s", 1, "does not make IQ3_S"),
         ("IN OUT Q4_0 --output-tensor-type q9", 2, "not one of Q2_K"),
@@ -249,7 +248,6 @@ def test_a_full_disk_is_noticed_before_and_during_the_work(ggrt, out, monkeypatc
         ("IN OUT Q4_0 --tensor-type attn_z=q8_0", 1, "finds no matrix"),
         ("IN OUT Q4_0 9999", 1, "out of range"),
         ("IN IN Q4_0", 1, "is an input"),
-        ("IN . Q4_0", 1, "is a folder"),
     ],
 )
 def test_bad_command_lines(ggrt, out, words, status, cause):

@@ -190,10 +190,9 @@ def test_long_samples_stay_within_the_memory_that_a_refusal_asks_for(out, tmp_pa
     ("words", "status", "cause"),
     [
         ("OUT --bpw 6", 2, "give a text with -f"),
-        ("OUT Q4_0 --bpw 6 -f TEXT", 2, "take the place of TYPE"),
-        ("--bpw 6 -f TEXT", 2, "give IN and OUT"),
+        ("OUT Q4_0 --bpw 6 -f TEXT", 1, "name a folder for several"),
         ("OUT --bpw nan -f TEXT", 2, "not a number from 1 to 32"),
-        ("OUT --bpw 6 --size 1GiB -f TEXT", 2, "cannot be used together"),
+        ("OUT --bpw 6 --size 1GiB -f TEXT", 1, "name a folder for several"),
         ("OUT --bpw 6 --pure -f TEXT", 2, "cannot be used together"),
         ("OUT Q4_0 -f TEXT", 2, "-f needs --bpw or --size"),
         ("OUT --bpw 6 --measurements absent -c 64", 2, "-c needs a text"),

@@ -1,157 +1,63 @@
-"""The work of `ggrt quantize`, and its report."""
+"""Run `ggrt quantize`, and report on each matrix and each quant."""
 
-import itertools
-import os
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from functools import cache
 from pathlib import Path
 
 from ggrt.cli import terminal
 from ggrt.cli.reports.jobs import ProgressLine
-from ggrt.datasets.corpus import Corpus
-from ggrt.errors import InputError
 from ggrt.evaluate.summary import Size
-from ggrt.formats.model_file import MODEL
-from ggrt.quantizing.choosing import Overrides, refuse_requantizing, types_of_mix
-from ggrt.quantizing.importance import UNIFORM, Importance
-from ggrt.quantizing.matrices import Matrix, matrices_of
-from ggrt.quantizing.measurements import Measurements
-from ggrt.quantizing.measuring import measure, read_finished, samples_of
-from ggrt.quantizing.mixes import Mix
 from ggrt.quantizing.recipe import Change, Recipe
 from ggrt.quantizing.request import Destination, Goal, QuantizeRequest
-from ggrt.quantizing.targets import Allowance, Target, candidates_of
-from ggrt.quantizing.workers import Workers
-from ggrt.quantizing.writing import Quant, write_quants
-from ggrt.runtime.header import Header
-from ggrt.storage import Output
+from ggrt.quantizing.run import Listener, Made, quantize
 
 
-def to_mix(
-    path: Path,
-    destination: Destination,
-    mix: Mix,
-    request: QuantizeRequest,
-    overrides: Overrides,
-    threads: int | None,
-) -> None:
-    model = Header.read(path, any_kind=True)
-    with _claim(destination, model, request) as output:
-        matrices = matrices_of(model)
-        importance = Importance.read(request.imatrix, model, matrices) if request.imatrix else UNIFORM
-        pinned = overrides.pinned(matrices)
-        free = [matrix for matrix in matrices if matrix not in pinned]
-        types = pinned | types_of_mix(
-            mix, model.hyperparameters, free, calibrated=request.imatrix is not None, pure=request.pure
-        )
-        if not request.allow_requantize:
-            refuse_requantizing(types)
-        _carry_out(Recipe(model.file, types, mix.file_type, importance), output, request.dry_run, threads)
+def run(path: Path, destination: Destination, goals: Sequence[Goal], request: QuantizeRequest) -> None:
+    if not request.dry_run:
+        terminal.keep_clear(destination.path)
+    lines, line_of = _MatrixLines(request.dry_run), cache(ProgressLine)
+    with terminal.progress() as progress:
+        listener = Listener(progress, lambda stage, now: line_of(stage)(now), lines.start, lines.write)
+        quants = quantize(path, destination, goals, request, listener)
+    for quant in quants:
+        _write_summary(quant, request.dry_run)
 
 
-def to_target(
-    path: Path,
-    destination: Destination,
-    goal: Goal,
-    corpus: Corpus,
-    request: QuantizeRequest,
-    overrides: Overrides,
-    threads: int | None,
-) -> None:
-    """Quantize to a size. All that can be refused is refused before the measuring, which may take hours."""
-    model = Header.read(path, any_kind=True)
-    if not model.writes_text:
-        raise InputError(
-            f"{path} is a model for `ggrt embed`, and has no logits to measure a mix by",
-            "name a type, such as Q8_0",
-        )
-    if model.graph.states:
-        raise InputError(
-            f"{path} has recurrent layers, and ggrt cannot yet measure a mix through them",
-            "name a type, such as Q4_K_M",
-        )
-    if goal.measurements and os.path.realpath(goal.measurements) == os.path.realpath(destination.path):
-        raise InputError(
-            f"{destination.path} cannot hold both the model and its measurements", "name another output"
-        )
-    with _claim(destination, model, request, *corpus.paths) as output:
-        matrices = matrices_of(model)
-        given = Importance.read(request.imatrix, model, matrices) if request.imatrix else UNIFORM
-        pinned = overrides.pinned(matrices)
-        if not request.allow_requantize:
-            refuse_requantizing(pinned)
-        candidates = candidates_of(matrices, pinned, goal.head_bits, requantize=request.allow_requantize)
-        allowance = Allowance(Target(goal.bits, goal.size), model.file, given, candidates)
-        if not request.dry_run:
-            output.check_room(allowance.file_size)
-
-        with closing(Workers(threads)) as workers:
-            found = _measurements(model, matrices, goal, corpus, workers)
-            terminal.note("trying each type on each matrix")
-            with terminal.progress() as progress:
-                recipe, divergence = allowance.spend(found, workers, progress)
-        _carry_out(recipe, output, request.dry_run, threads)
-    terminal.write(f"expected KL divergence on the measured text: {divergence:.4f}\n")
-
-
-def _claim(
-    destination: Destination, model: Header, request: QuantizeRequest, *texts: Path
-) -> AbstractContextManager[Output]:
-    inputs = [*model.file.paths, *texts, *filter(None, [request.imatrix])]
-    output = Output(destination.path, MODEL, inputs=inputs, replace=destination.typed)
-    if request.dry_run:
-        return nullcontext(output)
-    terminal.keep_clear(destination.path)
-    return output
-
-
-def _measurements(
-    model: Header, matrices: Sequence[Matrix], goal: Goal, corpus: Corpus, workers: Workers
-) -> Measurements:
-    if not corpus.paths:
-        assert goal.measurements
-        return read_finished(model, matrices, goal.measurements)
-    context = goal.context or model.hyperparameters.trained_context
-    samples = samples_of(model, corpus, context, goal.chunks, parse_special=goal.parse_special)
-    line = ProgressLine("measuring")
-    return measure(model, matrices, samples, goal.measurements, workers, memory=goal.memory, on_progress=line)
-
-
-def _carry_out(recipe: Recipe, output: Output, dry_run: bool, threads: int | None) -> None:
-    report = _Report(recipe)
-    if dry_run:
-        for change in recipe.changes:
-            report.tensor(change)
-    else:
-        with terminal.progress() as progress:
-            write_quants(
-                [Quant(recipe, [output])],
-                threads,
-                progress=progress,
-                on_tensor=lambda _, change, error: report.tensor(change, error),
-            )
+def _write_summary(quant: Made, dry_run: bool) -> None:
+    (first, *others), recipe = quant.paths, quant.recipe
     before = Size.of(recipe.source.tensors.values())
-    bits = 8 * sum(change.result.size for change in recipe.changes) / before.parameters
+    shards = f" and {len(others)} more" if others else ""
     terminal.write(
-        f"{'would write' if dry_run else 'wrote'} {terminal.one_line(str(output.path))}: "
-        f"{terminal.size(recipe.layout.size)} ({recipe.layout.size:,} bytes), {bits:.3f} bits a weight, "
+        f"{'would write' if dry_run else 'wrote'} {terminal.one_line(str(first))}{shards}: "
+        f"{terminal.size(recipe.size)} ({recipe.size:,} bytes), {recipe.bits_per_weight:.3f} bits a weight, "
         f"from {8 * before.bytes / before.parameters:.3f}\n"
     )
+    if quant.divergence is not None:
+        terminal.write(f"expected KL divergence on the measured text: {quant.divergence:.4f}\n")
 
 
-class _Report:
-    """A line for each matrix, as it is done."""
+class _MatrixLines:
+    """A line for each matrix of each quant, as it is done."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        names = [change.source.name for change in recipe.changes if change.matrix]
-        self._numbers, self._total, self._width = itertools.count(1), str(len(names)), max(map(len, names))
+    def __init__(self, dry_run: bool) -> None:
+        self._dry_run, self._done = dry_run, Counter[int]()
+        self._total, self._width = "", 0
 
-    def tensor(self, change: Change, error: float | None = None) -> None:
+    def start(self, recipes: Sequence[Recipe]) -> None:
+        names = [change.source.name for change in recipes[0].changes if change.matrix]
+        self._total, self._width = str(len(names)), max(map(len, names))
+        for recipe in recipes if self._dry_run else ():
+            for change in recipe.changes:
+                self.write(recipe, change, None)
+
+    def write(self, recipe: Recipe, change: Change, error: float | None) -> None:
         source, result, matrix = change
         if matrix:
+            self._done[id(recipe)] += 1
             shape = " x ".join(map(str, source.shape[::-1]))  # as `ggrt info` and llama.cpp list them
             terminal.write(
-                f"[{next(self._numbers):{len(self._total)}}/{self._total}] {source.name:{self._width}} "
-                f"{shape:>18}  {source.type.name:>6} -> {result.type.name:6} {terminal.size(result.size):>10}"
+                f"[{self._done[id(recipe)]:{len(self._total)}}/{self._total}] {source.name:{self._width}} "
+                f"{shape:>18}  {source.type.name:>6} -> {result.type.name:7} {terminal.size(result.size):>10}"
                 + ("\n" if error is None else f"  error {error:6.2%}\n")
             )

@@ -1,6 +1,7 @@
 """`ggrt quantize`."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -10,19 +11,18 @@ from ggrt.cli.options import values
 from ggrt.cli.options.jobs import corpus_options
 from ggrt.cli.options.parsing import Command, at_most_one, option_group
 from ggrt.cli.options.shared import repeated_option, value_option
-from ggrt.datasets.corpus import Corpus
 from ggrt.formats.blocks import TensorType
 from ggrt.quantizing.choosing import Overrides, TypeRule
 from ggrt.quantizing.mixes import WRITTEN_TYPES, Mix
-from ggrt.quantizing.request import Destination, Goal, QuantizeRequest
+from ggrt.quantizing.request import GOALS, Destination, Goal, QuantizeRequest, Target
 
-_MIXES = {**Mix.__members__, **{str(mix.file_type): mix for mix in Mix}}
-_MIX_NAMES = ", ".join(mix.name for mix in Mix)
+_TYPE_NAMES = ", ".join([*(mix.name for mix in Mix), "COPY"])
 # llama-quantize has more types. Taken for OUT, one of them would turn THREADS into the number of a type.
-_ANY_TYPE = re.compile(r"[IT]?Q\d_(?:\d|[A-Z_]{1,4})|(?:MX|NV)FP4(?:_MOE)?|COPY|\d+")
-# Parameters that only a run over a text uses, and those that only a target does.
+_ANY_TYPE = re.compile(r"[IT]?Q\d_(?:\d|[A-Z_]{1,4})|(?:MX|NV)FP4(?:_MOE)?|\d+")
+# Parameters that only a run over a text uses, those that only a target does, and those that a copy does not.
 _FOR_MEASURING = {"context", "chunks", "parse_special", "memory"}
 _FOR_TARGETS = {*_FOR_MEASURING, "files", "binary_files", "head_bits", "measurements"}
+_FOR_QUANTIZING = {*_FOR_TARGETS, "imatrix", "pure", "output_type", "embedding_type", "rules"}
 
 
 def _most_chunks(text: str) -> int:
@@ -47,14 +47,20 @@ def _type_rule(text: str) -> list[TypeRule]:
         raise ValueError(f"{text!r:.60} has a faulty regular expression: {error}") from None
 
 
-request_options = option_group(
-    "request",
-    QuantizeRequest,
-    value_option("--imatrix", read=Path, metavar="FILE", help="An importance matrix, in either format."),
-    click.option("--pure", is_flag=True, help="Give every matrix the base type of TYPE."),
-    click.option("--allow-requantize", is_flag=True, help="Take weights that are quantized already."),
-    click.option("--dry-run", is_flag=True, help="Show each matrix's type and the size, and write no model."),
-)
+def _split_size(text: str) -> int:
+    """Read a size. As in llama.cpp, and in the hub's limit of 50G, a plain G is 1000³ bytes."""
+    if not (size := values.size(text + "B" if text.upper().endswith(tuple("KMGT")) else text)):
+        raise ValueError("a shard cannot be empty; give a size such as 50G")
+    return size
+
+
+def _bits(text: str) -> list[Target]:
+    return [Target(bits=values.number(1, 32)(word)) for word in text.split(",")]
+
+
+def _sizes(text: str) -> list[Target]:
+    return [Target(size=values.size(word)) for word in text.split(",")]
+
 
 override_options = option_group(
     "overrides",
@@ -82,15 +88,27 @@ override_options = option_group(
     ),
 )
 
-goal_options = option_group(
-    "goal",
-    Goal,
-    value_option(
-        *("--bpw", "bits"),
-        read=values.number(1, 32),
-        help="In place of TYPE: the mix that loses least at this many bits a weight.",
+request_options = option_group(
+    "request",
+    QuantizeRequest,
+    value_option("--imatrix", read=Path, metavar="FILE", help="An importance matrix, in either format."),
+    click.option("--pure", is_flag=True, help="Give every matrix the base type of TYPE."),
+    click.option("--allow-requantize", is_flag=True, help="Take weights that are quantized already."),
+    click.option("--dry-run", is_flag=True, help="Show each matrix's type and the size, and write no model."),
+    repeated_option(
+        *("--override-kv", "keys"),
+        read=values.overrides,
+        metavar="KEY=TYPE:VALUE,...",
+        help="Replace or add metadata in the new files. TYPE is int, float, bool or str.",
     ),
-    value_option("--size", read=values.size, metavar="SIZE", help="The same for a file size, such as 7GiB."),
+    click.option("--keep-split", is_flag=True, help="Write the same shards as IN has."),
+    value_option(
+        *("--split-max-size", "split_size"),
+        read=_split_size,
+        metavar="SIZE",
+        help="Write shards of at most this size, such as 50G.",
+    ),
+    value_option("-t", "--threads", read=values.integer(-1), help="CPU threads; -1 or 0 for one a core."),
     value_option(
         "--head-bits",
         read=values.choice(2, 3, 4, 5, 6, 8),
@@ -120,55 +138,59 @@ goal_options = option_group(
 )
 
 
-@click.command("quantize", cls=Command, epilog=f"TYPE is one of {_MIX_NAMES}.")
+@click.command("quantize", cls=Command, epilog=f"TYPE is one of {_TYPE_NAMES}.")
 @click.argument("model", type=Path, metavar="IN")
-@click.argument("words", nargs=-1, metavar="[OUT] [TYPE [THREADS]]")
-@request_options
+@click.argument("words", nargs=-1, metavar="[OUT] [TYPE,... [THREADS]]")
+@repeated_option(
+    *("--bpw", "bits"), read=_bits, metavar="N,...", help="Make the mix that loses least at N bits a weight."
+)
+@repeated_option(
+    "--size", "sizes", read=_sizes, metavar="SIZE,...", help="The same for a size, such as 7GiB."
+)
 @override_options
-@goal_options
 @corpus_options
-@value_option("-t", "--threads", read=values.integer(-1), help="CPU threads; -1 or 0 for one a core.")
+@request_options
 def command(
     model: Path,
     words: tuple[str, ...],
+    bits: tuple[Target, ...],
+    sizes: tuple[Target, ...],
     request: QuantizeRequest,
-    overrides: Overrides,
-    goal: Goal,
-    corpus: Corpus,
-    threads: int | None,
 ) -> None:
-    """Quantize a model to a named type, or to the mix that loses least within a size."""
-    at_most_one({"--bpw": goal.bits, "--size": goal.size, "--pure": request.pure or None})
-    at_most_one(
-        {
-            "--output-tensor-type": overrides.output_type,
-            "--leave-output-tensor": overrides.leave_output or None,
-            "--head-bits": goal.head_bits,
-        }
-    )
-    if goal.bits is None and goal.size is None:
-        _refuse_idle(_FOR_TARGETS, "--bpw or --size")
-        output, mix, trailing = _read_words(model, words)
-        at_most_one({"THREADS": trailing, "-t": threads})
-        from ggrt.cli.actions import quantizing
+    """Quantize a model to named types, or to the mixes that lose least within some sizes.
 
-        quantizing.to_mix(model, output, mix, request, overrides, _threads(trailing or threads))
-        return
-    if len(words) != 1 or _is_type(words[0]):
-        raise click.UsageError("--bpw and --size take the place of TYPE; give IN and OUT, and nothing else")
-    if not corpus.paths:
-        if not goal.measurements:
-            raise click.UsageError("there is nothing to measure with; give a text with -f FILE")
-        _refuse_idle(_FOR_MEASURING, "a text to measure with, from -f")
+    For several quants, OUT is a folder.
+    """
+    output, names, trailing = _read_words(words, has_targets=bool(bits or sizes))
+    goals = [*(GOALS[name] for name in names), *bits, *sizes]
+    at_most_one({"THREADS": trailing, "-t": request.threads})
+    _check_flags(goals, request)
+    destination = _destination(model, output, names, goals)
+    threads = max(trailing or request.threads or 0, 0) or None
     from ggrt.cli.actions import quantizing
 
-    quantizing.to_target(
-        model, Destination(Path(words[0])), goal, corpus, request, overrides, _threads(threads)
+    quantizing.run(model, destination, goals, replace(request, threads=threads))
+
+
+def _check_flags(goals: list[Goal], request: QuantizeRequest) -> None:
+    has_targets = any(isinstance(goal, Target) for goal in goals)
+    at_most_one({"--bpw or --size": has_targets or None, "--pure": request.pure or None})
+    at_most_one({"--keep-split": request.keep_split or None, "--split-max-size": request.split_size})
+    at_most_one(
+        {
+            "--output-tensor-type": request.overrides.output_type,
+            "--leave-output-tensor": request.overrides.leave_output or None,
+            "--head-bits": request.head_bits,
+        }
     )
-
-
-def _threads(given: int | None) -> int | None:
-    return given if given and given > 0 else None
+    if not any(goals):
+        _refuse_idle(_FOR_QUANTIZING, "a type other than COPY")
+    if not has_targets:
+        _refuse_idle(_FOR_TARGETS, "--bpw or --size")
+    elif not request.corpus.paths:
+        if not request.measurements:
+            raise click.UsageError("there is nothing to measure with; give a text with -f FILE")
+        _refuse_idle(_FOR_MEASURING, "a text to measure with, from -f")
 
 
 def _refuse_idle(names: set[str], needed: str) -> None:
@@ -179,25 +201,40 @@ def _refuse_idle(names: set[str], needed: str) -> None:
 
 
 def _is_type(word: str) -> bool:
-    return word.upper() in _MIXES or bool(_ANY_TYPE.fullmatch(word.upper()))
+    return word.upper() in GOALS or bool(_ANY_TYPE.fullmatch(word.upper()))
 
 
-def _read_words(model: Path, words: tuple[str, ...]) -> tuple[Destination, Mix, int | None]:
-    """Read OUT, TYPE and THREADS as llama-quantize does: a first word that is no type is the output."""
-    output, rest = (Path(words[0]), words[1:]) if words and not _is_type(words[0]) else (None, words)
-    if not rest:
+def _read_words(words: tuple[str, ...], *, has_targets: bool) -> tuple[str | None, list[str], int | None]:
+    """Read OUT, the types and THREADS as llama-quantize does: a first word that is no type is the output."""
+    has_output = bool(words) and not _is_type(words[0].split(",")[0])
+    output, rest = (words[0], words[1:]) if has_output else (None, words)
+    if not rest and not has_targets:
         raise click.UsageError(
-            f"no type that ggrt makes is named; give --bpw, or end with one of {_MIX_NAMES}"
+            f"no type that ggrt makes is named; give --bpw, or end with one of {_TYPE_NAMES}"
         )
-    if rest[0].upper() not in _MIXES:
-        raise click.UsageError(f"{rest[0]!r:.60} is not a type that ggrt makes; choose one of {_MIX_NAMES}")
+    names = rest[0].split(",") if rest else []
+    if unknown := [name for name in names if name.upper() not in GOALS]:
+        raise click.UsageError(
+            f"{unknown[0]!r:.60} is not a type that ggrt makes; choose one of {_TYPE_NAMES}"
+        )
+    if has_targets and any(name.isdigit() for name in names):  # it is more likely to be meant as THREADS
+        raise click.UsageError("beside --bpw or --size, give types by name, and threads with -t")
     try:
         (threads,) = map(values.integer(-1), rest[1:]) if rest[1:] else (None,)
     except ValueError:
         raise click.UsageError(
-            f"only a number of threads can follow the type, not {' '.join(rest[1:])!r:.60}; give IN OUT TYPE"
+            f"only a number of threads can follow the type, not {' '.join(rest[1:])!r:.60}; "
+            "give IN OUT TYPE, and join several types with commas"
         ) from None
-    name, mix = rest[0].upper(), _MIXES[rest[0].upper()]
+    return output, [name.upper() for name in names], threads
+
+
+def _destination(model: Path, output: str | None, names: list[str], goals: list[Goal]) -> Destination:
+    if output is not None:
+        return Destination.of(output, several=len(goals) > 1)
+    if len(goals) > 1 or not names:
+        return Destination(model.parent, is_folder=True)
+    name = names[0]
     if name.isdigit():  # llama-quantize takes a number for the alias, where there is one
-        name = min((each for each in Mix.__members__ if Mix[each] is mix), key=len)
-    return Destination(output or model.parent / f"ggml-model-{name}.gguf", output is not None), mix, threads
+        name = min((each for each in Mix.__members__ if Mix[each] is goals[0]), key=len)
+    return Destination(model.parent / f"ggml-model-{name}.gguf", typed=False)

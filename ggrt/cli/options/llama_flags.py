@@ -197,7 +197,7 @@ ALTERNATIVES = {
     "--tensor-type-file": "repeat --tensor-type PATTERN=TYPE",
     "--max-buffer-size": "only a few rows are in memory at a time, so leave it out",
     "--prune-layers": "prune with `llama-quantize` first",
-    "--keep-split --split-max-*": "split the result with `llama-gguf-split`",
+    "--split-max-*": "`ggrt quantize --split-max-size` writes shards, with COPY for the same types",
     "--remote": "-hf OWNER/NAME fetches and converts a checkpoint when it is run",
     # Gone from llama.cpp too, but still in many guides
     "-ins --instruct": "use `ggrt chat`",

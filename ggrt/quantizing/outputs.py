@@ -1,0 +1,121 @@
+"""Name the files of a run as the hub's repositories do, and claim them."""
+
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+from ggrt.evaluate.summary import quantization
+from ggrt.formats.gguf_file import GgufFile
+from ggrt.formats.model_file import MODEL
+from ggrt.formats.shards import ShardName
+from ggrt.quantizing.request import Destination, Goal, Split
+from ggrt.storage import Output, WriteError
+
+# `-hf REPO:TYPE` finds a type anywhere in a name, so a quant's name must not keep that of its source.
+_TYPE_WORD = re.compile(
+    r"(?:^|[-._])(?:[IT]?Q\d(?:_[A-Z\d]{1,3})+|B?FP?(?:16|32)|MXFP4(?:_MOE)?|[\d.]+bpw)(?=[-.]|$)",
+    re.IGNORECASE,
+)
+_NAMELESS = "", "model", "ggml-model"
+_LONGEST_NAME = 120  # bytes, which leaves room for a type and a shard's number
+
+
+def model_name(file: GgufFile) -> str:
+    """Name a model after its file, less the type. If that leaves nothing, as of F16.gguf, ask its keys."""
+    shard = ShardName.parse(file.path.name)
+    for name in (shard.prefix if shard else _prefix(file.path), str(file.metadata.get("general.name", ""))):
+        safe = re.sub(r"[^\w.+]+", "-", name).encode()[:_LONGEST_NAME].decode(errors="ignore")
+        if (bare := _TYPE_WORD.sub("", safe).strip("-._")).lower() not in _NAMELESS:
+            return bare
+    return "model"
+
+
+class Outputs:
+    """The claims of a run on its files. Entering refuses any name that may not be written."""
+
+    def __init__(
+        self,
+        destination: Destination,
+        source: GgufFile,
+        goals: Sequence[Goal],
+        split: Split,
+        inputs: Sequence[Path],
+    ) -> None:
+        self._destination, self._split, self._inputs = destination, split, inputs
+        self._claims = ExitStack()
+        self._whole: dict[Goal, Output] = {}
+        name, replace = model_name(source), destination.typed and not destination.is_folder
+        for goal in goals:
+            label = quantization(source) if goal is None else goal.name
+            path = destination.path / f"{name}-{label}.gguf" if destination.is_folder else destination.path
+            if path in (output.path for output in self._whole.values()):
+                raise WriteError(f"two of the quants would both be {path}", "leave one of them out")
+            self._whole[goal] = Output(path, MODEL, inputs=inputs, replace=replace)
+
+    def __enter__(self) -> Self:
+        with ExitStack() as claims:
+            if self._destination.is_folder:
+                _make_folder(self._destination.path, claims)
+            for output in self._whole.values():
+                self._refuse_others(output)
+                claims.enter_context(output)
+            self._claims = claims.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._claims.close()
+
+    def check_room(self, size: int) -> None:
+        next(iter(self._whole.values())).check_room(size)
+
+    def paths(self, goal: Goal, shards: int) -> list[Path]:
+        whole = self._whole[goal].path
+        if shards == 1:
+            return [whole]
+        return [whole.with_name(str(ShardName(_prefix(whole), index + 1, shards))) for index in range(shards)]
+
+    def claim(self, goal: Goal, shards: int) -> list[Output]:
+        """Return a quant's outputs. Its whole name has been held meanwhile, as its size was not yet known."""
+        if shards == 1:
+            return [self._whole[goal]]
+        return [
+            self._claims.enter_context(Output(path, MODEL, inputs=self._inputs, replace=False))
+            for path in self.paths(goal, shards)
+        ]
+
+    def _refuse_others(self, output: Output) -> None:
+        """Refuse to replace shards, since a failure part-way would leave a mixture of two models."""
+        in_shards, in_folder = self._split != Split(), self._destination.is_folder
+        if in_shards and output.is_stream:
+            raise WriteError(f"{output.path} cannot take shards", "name a file or a folder")
+        found = [output.path] if in_folder and output.replaces_a_file else []
+        if in_shards or in_folder:
+            with suppress(OSError):  # claiming it says why
+                found += [
+                    path
+                    for path in sorted(output.path.parent.iterdir())
+                    if (shard := ShardName.parse(path.name)) and shard.prefix == _prefix(output.path)
+                ]
+        if found:
+            raise WriteError(f"{found[0]} exists", "remove that quant, leave it out, or name another output")
+
+
+def _prefix(path: Path) -> str:
+    return path.name.removesuffix(".gguf")
+
+
+def _make_folder(folder: Path, claims: ExitStack) -> None:
+    """Make a folder, which is removed again if the run leaves nothing in it."""
+
+    def remove() -> None:
+        with suppress(OSError):
+            folder.rmdir()
+
+    if not folder.is_dir():
+        try:
+            folder.mkdir(parents=True)
+        except OSError as error:
+            raise WriteError(f"cannot make the folder {folder}: {error.strerror}", "name another") from None
+        claims.callback(remove)
