@@ -87,17 +87,19 @@ class ChatTemplate:
         reasoning: bool = True,
         tools: Sequence[object] | None = None,
         variables: Mapping[str, object] = MappingProxyType({}),
+        as_data: bool = False,
     ) -> Parts:
         """Lay out a chat, in parts that say whether they may spell control tokens.
 
         A prompt ends with the start of a `reply`, and asks for `reasoning` if the template has that switch.
         Without `reply` the chat is data: its clock stands still, and it gets no switch that it does not need.
+        `as_data` stops the clock of a prompt too.
         """
         dialect = self._probed(tokenizer)
         entries: list[Entry] = [
             {"role": role, "content": content, **fields} for role, content, fields in messages
         ]
-        now, usual = datetime.now() if reply else _DATE_OF_DATA, dict[str, object]()
+        now, usual = datetime.now() if reply and not as_data else _DATE_OF_DATA, dict[str, object]()
         if reply:
             entries = [_reasoning_apart(entry, dialect, tokenizer) for entry in entries]
             usual = _prompt_variables(reasoning, now)
