@@ -10,6 +10,7 @@ from ggrt.errors import ContextFullError, DeviceError, GgrtError, InputError, Mo
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accuracy",
     "ContextFullError",
     "Delta",
     "DeviceError",
@@ -21,27 +22,32 @@ __all__ = [
     "OutOfMemoryError",
     "Perplexity",
     "Sampling",
+    "Score",
     "Session",
     "Stream",
     "Usage",
     "download",
     "imatrix",
+    "multiple_choice",
     "perplexity",
 ]
 
 TYPE_CHECKING = False  # as in `typing`, which takes longer to import than all of this
 if TYPE_CHECKING:
     from ggrt.api import (
+        Accuracy,
         Delta,
         Embedder,
         Model,
         Perplexity,
         Sampling,
+        Score,
         Session,
         Stream,
         Usage,
         download,
         imatrix,
+        multiple_choice,
         perplexity,
     )
 else:

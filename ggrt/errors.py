@@ -11,7 +11,9 @@ Spelling: TypeAlias = Callable[[str, object], str | None]
 _PYTHON_KEYWORDS = (
     *("context", "parallel", "gpu_layers", "moe_cache_mib", "threads"),
     *("max_tokens", "reasoning", "pooling", "truncate", "draft_model", "spec_type"),
+    "assistant_only",
 )
+_CACHE_KEYWORDS = {"key_type": "cache_type_k", "value_type": "cache_type_v"}
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ def for_python(name: str, value: object) -> str | None:
     """Word a setting as a keyword of the Python API, if that has one for it."""
     if (name, value) == ("devices", "none"):
         return as_keyword("gpu_layers", 0)
+    if name in _CACHE_KEYWORDS:
+        return as_keyword(_CACHE_KEYWORDS[name], value and f'"{value}"')
     return as_keyword(name, value) if name in _PYTHON_KEYWORDS else None
 
 

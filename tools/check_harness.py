@@ -22,8 +22,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from ggrt.evaluate.passages import Passage
 from ggrt.evaluate.task_files import Task
-from ggrt.evaluate.tasks import SUITES, Candidate
+from ggrt.evaluate.tasks import SUITES
 from ggrt.runtime.header import Header
 from ggrt.system import default_threads
 from ggrt.tokenizer import Tokenizer
@@ -83,7 +84,7 @@ def harness_sums(options: argparse.Namespace, folder: Path, flags: list[str]) ->
     return [[float(total) for total, _ in sample["filtered_resps"]] for sample in samples]
 
 
-def document(tokenizer: Tokenizer, task: Task, candidates: list[Candidate]) -> dict[str, object]:
+def document(tokenizer: Tokenizer, task: Task, candidates: list[Passage]) -> dict[str, object]:
     """Cut a task's texts where their tokens part. The harness's remote tokenizer adds no BOS by itself."""
     choices = [b"".join(map(tokenizer.piece, each.targets)).decode() for each in candidates]
     opening = tokenizer.piece(tokenizer.bos, special=True).decode() if tokenizer.add_bos else ""

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from ggrt.api.boundary import PublicCall
 from ggrt.errors import refuse
 from ggrt.fetching import locate
+from ggrt.formats.blocks import TensorType
 from ggrt.runtime.devices import ALL_LAYERS, GpuSettings
 from ggrt.runtime.settings import MAX_LORA_SCALE, SPEC_TYPES, Corrections, Drafting, Lora, Settings
 from ggrt.sampling.settings import Sampling
-from ggrt.scheduler.work import MAX_SEQUENCES
+from ggrt.scheduler.work import CACHE_TYPES, MAX_SEQUENCES
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Tokens: TypeAlias = Sequence[SupportsIndex] | NDArray[np.integer[Any]]
@@ -64,6 +65,13 @@ def drafting(spec_type: str | None, draft_model: StrPath | None, draft_tokens: i
         refuse("spec_type", spec_type, '"none", "ngram-mod", "draft-simple" or "draft-mtp"')
     model_path = None if draft_model is None else model("draft_model", draft_model)
     return Drafting(types, model_path, whole("draft_tokens", draft_tokens, 0))
+
+
+def cache_type(name: str, value: str) -> TensorType:
+    known = {kind.name.lower(): kind for kind in CACHE_TYPES}
+    if not isinstance(value, str) or value.lower() not in known:
+        refuse(name, value, f"one of {', '.join(known)}")
+    return known[value.lower()]
 
 
 def string(name: str, value: str) -> str:

@@ -31,7 +31,7 @@ def session_work(
     return work_of(
         settings,
         context,
-        wants=Want.NEXT | Want.LOGITS,
+        wants=Want.NEXT | Want.LOGITS | Want.SCORES,
         parallel=parallel,
         sequences=min(1 + running, MAX_SEQUENCES),  # one is the session's own
         checkpoints=settings.context_checkpoints * parallel,

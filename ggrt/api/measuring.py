@@ -1,9 +1,11 @@
-"""`ggrt.perplexity` and `ggrt.imatrix`: the commands' jobs, over a loaded model or a file."""
+"""`ggrt.perplexity`, `multiple_choice` and `imatrix`: the commands' jobs, over a loaded model or a file."""
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
 
 from ggrt.api import arguments
 from ggrt.api.arguments import StrPath
@@ -16,7 +18,9 @@ from ggrt.calibration.request import ImatrixRequest
 from ggrt.datasets.corpus import Corpus
 from ggrt.errors import InputError, refuse
 from ggrt.evaluate.perplexity import PerplexityJob
+from ggrt.evaluate.replies import RepliesJob, scored_replies
 from ggrt.evaluate.statistics import Moments
+from ggrt.evaluate.tasks import SUITES, TaskJob, accuracy
 from ggrt.evaluate.texts import scored_windows
 from ggrt.jobs.resuming import Progress, run_job
 from ggrt.runtime.header import Header
@@ -26,6 +30,7 @@ from ggrt.runtime.sharing import SharedModel
 Text: TypeAlias = str | os.PathLike[str] | Sequence[os.PathLike[str]]
 OnProgress: TypeAlias = Callable[[float, int], object]
 
+_CHUNK_TOKENS = 512
 _LONGEST_PATH = 4096
 
 
@@ -35,30 +40,70 @@ class Perplexity:
     uncertainty: float  # one standard error
     chunks: int
     scored_tokens: int
+    records: Sequence[dict[str, Any]] = field(default=(), hash=False, repr=False)  # with `assistant_only`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Accuracy:
+    value: float  # the share of the tasks that were answered rightly
+    uncertainty: float  # one standard error
+    answers: Sequence[dict[str, Any]] = field(hash=False, repr=False)
 
 
 def perplexity(
     model: Model | StrPath,
     text: Text,
     *,
-    context: int = 512,
+    context: int | None = None,
     chunks: int | None = None,
+    assistant_only: bool = False,
     progress: OnProgress | None = None,
 ) -> Perplexity:
-    """Score up to `chunks` chunks of `context` tokens, as `ggrt perplexity` does.
+    """Score up to `chunks` chunks of `context` tokens, by default 512, as `ggrt perplexity` does.
 
     `text` is the text itself, or the Path of a file, or several Paths.
+    With `assistant_only` each chat is a chunk, by default as long as the model was trained on.
     `progress` gets the chunks done and their total. If it raises, the same call later resumes.
     """
-    context, chunks = arguments.whole("context", context, 1), arguments.optional_count("chunks", chunks)
-    settings, on_progress = Settings(context=context), _reporting(progress)
+    context, chunks = arguments.optional_count("context", context), arguments.optional_count("chunks", chunks)
+    on_progress = _reporting(progress)
     finish_closing()
     with PublicCall():
         corpus, (header, loaded) = _corpus(text), _header_of(model)
+        context = context or (header.hyperparameters.trained_context if assistant_only else _CHUNK_TOKENS)
+        settings = _settings(context, loaded)
+        run = partial(run_job, settings=settings, loaded=loaded, on_progress=on_progress)
+        if assistant_only:
+            replies = RepliesJob([header], scored_replies(header, corpus, context, chunks), settings.batch)
+            totals = run(replies)
+            loss, records = sum(replies.losses(totals), Moments()), replies.figures(totals)
+            return _perplexity(loss, len(records), records)
         job = PerplexityJob([header], scored_windows(header, corpus, context, chunks), settings.batch)
-        *_, loss = job.estimates(run_job(job, settings, loaded=loaded, on_progress=on_progress), Moments())
-    value, uncertainty = loss.mean.exponential()
-    return Perplexity(value=value, uncertainty=uncertainty, chunks=len(job.windows), scored_tokens=loss.count)
+        *_, loss = job.estimates(run(job), Moments())
+        return _perplexity(loss, len(job.windows), ())
+
+
+def multiple_choice(
+    model: Model | StrPath,
+    tasks: StrPath | Sequence[StrPath],
+    *,
+    context: int = _CHUNK_TOKENS,
+    count: int | None = None,
+    progress: OnProgress | None = None,
+) -> Accuracy:
+    """Score a file of tasks, or several, as `ggrt perplexity --multiple-choice` does.
+
+    A task may take four times `context` tokens. `count` draws so many tasks, and `progress` counts choices.
+    """
+    context, count = arguments.whole("context", context, 1), arguments.optional_count("count", count)
+    paths, on_progress, suite = task_paths(tasks), _reporting(progress), SUITES["multiple-choice"]
+    finish_closing()
+    with PublicCall():
+        chosen, (header, loaded) = suite.tasks(paths, count), _header_of(model)
+        settings = _settings(context, loaded)
+        job = TaskJob(header, suite, chosen, settings.batch, context)
+        answers = list(job.answers(run_job(job, settings, loaded=loaded, on_progress=on_progress)))
+    return Accuracy(**accuracy(answers)._asdict(), answers=[answer.figures() for answer in answers])
 
 
 def imatrix(
@@ -66,7 +111,7 @@ def imatrix(
     text: Text,
     output: StrPath,
     *,
-    context: int = 512,
+    context: int = _CHUNK_TOKENS,
     chunks: int | None = None,
     process_output: bool = False,
     parse_special: bool = False,
@@ -86,10 +131,26 @@ def imatrix(
     finish_closing()
     with PublicCall():
         corpus, (header, loaded) = _corpus(text), _header_of(model)
-        written = Collection(header, corpus, request, Settings(context=context)).run(
+        written = Collection(header, corpus, request, _settings(context, loaded)).run(
             loaded=loaded, on_progress=on_progress
         )
     warn_of_gaps(measure_coverage(written, header.graph))
+
+
+def task_paths(tasks: StrPath | Sequence[StrPath]) -> list[Path]:
+    several = isinstance(tasks, list | tuple) and tasks
+    return [arguments.path("tasks", each) for each in several or [tasks]]
+
+
+def _perplexity(loss: Moments, chunks: int, records: Sequence[dict[str, Any]]) -> Perplexity:
+    figure = loss.mean.exponential()._asdict()
+    return Perplexity(**figure, chunks=chunks, scored_tokens=loss.count, records=records)
+
+
+def _settings(context: int, loaded: SharedModel | None) -> Settings:
+    """Return a job's settings, with the cache types of a model that is loaded."""
+    own = loaded.settings if loaded else Settings()
+    return Settings(context=context, key_type=own.key_type, value_type=own.value_type)
 
 
 def _header_of(model: Model | StrPath) -> tuple[Header, SharedModel | None]:

@@ -1,20 +1,40 @@
 """Getting a model, and loading it."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any, Literal, Unpack, overload
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ggrt.api import arguments
 from ggrt.api.arguments import CacheSize, GpuLayers, Loras, StrPath, Tokens
 from ggrt.api.boundary import PublicCall, check_compiler, reporting
+from ggrt.api.chatting import (
+    ChatKeywords,
+    Messages,
+    Reasoning,
+    Tools,
+    Variables,
+    chat_prompt,
+    template_variables,
+    transcript,
+)
+from ggrt.api.layers import hidden_states
 from ggrt.api.loaded import Loaded, session_work
+from ggrt.api.reply import Prompt
 from ggrt.api.resource import Resource, finish_closing, when_dropped
+from ggrt.chat.prompt import ChatRequest
 from ggrt.fetching import fetch_model
 from ggrt.generate.text import stream_text
 from ggrt.runtime.drafting import with_drafter
 from ggrt.runtime.header import Header
 from ggrt.runtime.settings import Drafting
 from ggrt.runtime.sharing import SharedModel
+from ggrt.sampling.settings import Sampling
 from ggrt.scheduler.fitting import USEFUL_CONTEXT
 
 
@@ -43,6 +63,8 @@ class Model(Resource):
         spec_type: str | None = None,
         draft_model: StrPath | None = None,
         draft_tokens: int = Drafting.length,
+        cache_type_k: str = "f16",
+        cache_type_v: str = "f16",
     ) -> None:
         """Load the weights, leaving room for one session of `parallel` times `context` tokens.
 
@@ -54,12 +76,19 @@ class Model(Resource):
 
         `spec_type` says where drafts of up to `draft_tokens` come from: "none", "ngram-mod" or "draft-mtp".
         By default they come from n-grams and any `draft_model`. A GPU has none unless either keyword asks.
+
+        `cache_type_k` and `cache_type_v` are the types of the KV cache, such as "q8_0".
         """
         self._path = arguments.model("path", path)
         context = arguments.optional_count("context", context)
         self._parallel = arguments.parallel(parallel)
         settings = arguments.settings(threads, gpu_layers, lora, moe_cache_mib)
-        settings = replace(settings, drafting=arguments.drafting(spec_type, draft_model, draft_tokens))
+        settings = replace(
+            settings,
+            drafting=arguments.drafting(spec_type, draft_model, draft_tokens),
+            key_type=arguments.cache_type("cache_type_k", cache_type_k),
+            value_type=arguments.cache_type("cache_type_v", cache_type_v),
+        )
         check_compiler()
         finish_closing()
         with PublicCall():
@@ -72,6 +101,7 @@ class Model(Resource):
             shared = SharedModel(header, work, settings)
         self._context, self._trained_context = shared.context, header.hyperparameters.trained_context
         self._vocabulary_size = header.vocabulary_size
+        self._bos, self._eos = header.tokenizer.bos, header.tokenizer.eos
         self._loaded = Loaded(shared)
         self._finalizer = when_dropped(self, self._loaded.close)
 
@@ -98,6 +128,24 @@ class Model(Resource):
         """The length of a row of logits."""
         return self._vocabulary_size
 
+    @property
+    def bos_token_id(self) -> int | None:
+        return self._bos
+
+    @property
+    def eos_token_id(self) -> int | None:
+        return self._eos
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """A copy of the GGUF's keys and values, with its arrays as lists."""
+        with PublicCall():
+            stored = self._loaded.shared.header.stored.metadata
+            return {
+                key: value.tolist() if isinstance(value, np.ndarray) else copy.copy(value)
+                for key, value in stored.items()
+            }
+
     def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = False) -> list[int]:
         """Turn text into token ids.
 
@@ -115,6 +163,55 @@ class Model(Resource):
         with PublicCall():
             tokenizer = self._loaded.shared.header.tokenizer
             return "".join(stream_text(tokenizer, arguments.tokens("tokens", tokens), special=special))
+
+    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
+        """Return a token's bytes, which may be part of a character. `special` spells out a control token."""
+        with PublicCall():
+            tokenizer = self._loaded.shared.header.tokenizer
+            return tokenizer.piece(arguments.whole("token", token, 0), special=special)
+
+    @overload
+    def apply_chat_template(
+        self, messages: Messages, *, tokenize: Literal[True] = True, **keywords: Unpack[ChatKeywords]
+    ) -> list[int]: ...
+
+    @overload
+    def apply_chat_template(
+        self, messages: Messages, *, tokenize: Literal[False], **keywords: Unpack[ChatKeywords]
+    ) -> str: ...
+
+    def apply_chat_template(
+        self,
+        messages: Messages,
+        *,
+        tokenize: bool = True,
+        add_generation_prompt: bool = False,
+        tools: Tools | None = None,
+        reasoning: Reasoning = None,
+        chat_template_kwargs: Variables | None = None,
+    ) -> list[int] | str:
+        """Lay a chat out with the model's template, as tokens or as text.
+
+        With `add_generation_prompt`, that is the prompt which `Session.chat` would run.
+        """
+        request = ChatRequest(messages, tools, variables=template_variables(chat_template_kwargs))
+        if add_generation_prompt:
+            prompt = chat_prompt(self._loaded, request, reasoning, Sampling())
+            text, tokens = prompt.text, prompt.tokens
+        else:
+            text, tokens = transcript(self._loaded, request, reasoning)
+        return tokens if tokenize else text
+
+    def hidden_states(self, prompt: str | Tokens, layers: Iterable[int] | None = None) -> NDArray[np.float32]:
+        """Return the hidden states of some `layers`, or of all: (layers, tokens, width).
+
+        As in transformers, layer 0 is the embedding, N the output of block N, and -1 has had the final norm.
+        """
+        finish_closing()
+        with PublicCall():
+            shared = self._loaded.shared
+            encoded = Prompt.of_completion("prompt", prompt, shared.header, self._context)
+            return hidden_states(shared, encoded.checked("prompt", self._context).tokens, layers)
 
     def __repr__(self) -> str:
         return f"<ggrt.Model {str(self._path)!r}{', closed' if self._loaded.is_closed else ''}>"

@@ -3,9 +3,8 @@
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,21 +13,20 @@ from ggrt import forking
 from ggrt.api import arguments
 from ggrt.api.arguments import Tokens
 from ggrt.api.boundary import PublicCall
+from ggrt.api.chatting import Messages, Reasoning, Tools, Variables, chat_prompt, template_variables
 from ggrt.api.loaded import session_work
 from ggrt.api.model import Model
 from ggrt.api.reply import Prompt, Reply, ReplyLimits
 from ggrt.api.resource import Resource, finish_closing, when_dropped
+from ggrt.api.scoring import Score, scores
 from ggrt.api.stream import Stream
-from ggrt.chat.prompt import ChatRequest, prepare
+from ggrt.chat.prompt import ChatRequest
 from ggrt.errors import InputError, refuse
 from ggrt.generate.loop import Loop
 from ggrt.runtime.runner import Span
 from ggrt.runtime.sharing import SharedModel
 from ggrt.sampling.settings import Sampling
 from ggrt.scheduler.work import Want
-
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
-Tools: TypeAlias = Sequence[Mapping[str, Any]]
 
 
 class _Open:
@@ -117,6 +115,15 @@ class Session(Resource):
                 held.sequence.truncate(length)  # so that the call can be repeated
                 raise
 
+    def score(self, context: str | Tokens, continuations: Sequence[str | Tokens]) -> list[Score]:
+        """Return how likely each continuation is after `context`, which runs once for them all.
+
+        The context replaces what the session holds, and a common start is reused.
+        """
+        with self._locked() as held:
+            held.cancel_replies()
+            return scores(held.runner, held.sequence, context, continuations)
+
     def truncate(self, length: int) -> None:
         """Forget all but the first `length` tokens."""
         length = arguments.whole("length", length, 0)
@@ -147,18 +154,20 @@ class Session(Resource):
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         sampling: Sampling | None = None,
-        reasoning: bool | None = None,
+        reasoning: Reasoning = None,
         logprobs: int | None = None,
         tools: Tools | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
+        chat_template_kwargs: Variables | None = None,
     ) -> Stream:
         """Reply to a whole conversation, in which messages and tools have OpenAI's form.
 
         A common start is reused. By default the model may use `reasoning`, except under a grammar.
         """
         limits, sampling = ReplyLimits.checked(max_tokens, stop, logprobs), arguments.sampling(sampling)
-        request = ChatRequest(messages, tools, tool_choice, parallel_tool_calls)
+        variables = template_variables(chat_template_kwargs)
+        request = ChatRequest(messages, tools, tool_choice, parallel_tool_calls, variables=variables)
         prompt = self._chat("messages", request, sampling, reasoning)
         return self._start([prompt], limits, [sampling], alone=True)[0]
 
@@ -187,16 +196,20 @@ class Session(Resource):
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         sampling: Sampling | Sequence[Sampling] | None = None,
-        reasoning: bool | None = None,
+        reasoning: Reasoning = None,
         logprobs: int | None = None,
         tools: Tools | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
+        chat_template_kwargs: Variables | None = None,
     ) -> list[Stream]:
         """Reply to several conversations together, as `complete_many` continues prompts."""
         limits, chats = ReplyLimits.checked(max_tokens, stop, logprobs), arguments.many("chats", chats)
         samplings = arguments.samplings(sampling, len(chats))
-        requests = (ChatRequest(chat, tools, tool_choice, parallel_tool_calls) for chat in chats)
+        variables = template_variables(chat_template_kwargs)
+        requests = (
+            ChatRequest(chat, tools, tool_choice, parallel_tool_calls, variables=variables) for chat in chats
+        )
         encoded = [
             self._chat(f"chats[{index}]", request, samplings[index], reasoning)
             for index, request in enumerate(requests)
@@ -213,13 +226,9 @@ class Session(Resource):
             encoded = Prompt.of_completion(name, prompt, held.shared.header, self._context)
             return encoded.checked(name, self._context)
 
-    def _chat(self, name: str, request: ChatRequest, sampling: Sampling, reasoning: bool | None) -> Prompt:
-        if not isinstance(reasoning, bool | None):
-            refuse("reasoning", reasoning, "True, False or None")
-        loaded = self._model._loaded
-        with loaded.chat_template() as template:
-            request = replace(request, reasoning=template.reasoning_switch(reasoning, sampling.constrained))
-            chat = prepare(request, template, loaded.shared.header.tokenizer, sampling, self._context, name)
+    def _chat(self, name: str, request: ChatRequest, sampling: Sampling, reasoning: Reasoning) -> Prompt:
+        chat = chat_prompt(self._model._loaded, request, reasoning, sampling, self._context, name)
+        with PublicCall():
             return Prompt(chat.tokens, chat.tokenizer, chat).checked(name, self._context)
 
     def _start(

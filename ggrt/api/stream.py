@@ -6,11 +6,17 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ggrt.api.reply import FinishReason, Reply
 from ggrt.chat.reply import Delta
-from ggrt.errors import InputError
+from ggrt.errors import InputError, refuse
+from ggrt.printable import one_line
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Parsed = TypeVar("Parsed", bound="BaseModel")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +48,7 @@ class Stream(Iterator[str]):
         self._is_chat, self._only_content = reply.parser is not None, reply.is_guided
         self._deltas: deque[Delta] = deque()  # that have yet to be read
         self._message: dict[str, Any] = {}
+        self._texts: list[str] = []  # of a completion
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -92,6 +99,29 @@ class Stream(Iterator[str]):
         deque(self.deltas(), maxlen=0)
         return copy.deepcopy(self._message)
 
+    def parse(self, kind: type[Parsed]) -> Parsed:
+        """Read the reply to its end, and return all of its answer as an instance of a Pydantic model."""
+        from pydantic import BaseModel, ValidationError
+
+        if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
+            refuse("kind", kind, "a subclass of pydantic.BaseModel")
+        deque(self, maxlen=0)
+        try:
+            return kind.model_validate_json(self._message.get("content") or "".join(self._texts))
+        except ValidationError as error:
+            if self._finish_reason in ("max_tokens", "context"):
+                raise InputError(
+                    f"the reply was cut short before it was a whole {kind.__name__}",
+                    f"use a larger {self._finish_reason}",
+                ) from error
+            fault = error.errors()[0]
+            cause = ": ".join([*map(str, fault["loc"]), fault["msg"]])
+            raise InputError(
+                one_line(f"the reply is no {kind.__name__} ({cause:.200})"),
+                f"ask with Sampling(json_schema={kind.__name__})",
+                "try again",
+            ) from error
+
     def __next__(self) -> str:
         if self._only_content:
             return next(delta.text for delta in self.deltas() if delta.kind == "content")
@@ -116,4 +146,6 @@ class Stream(Iterator[str]):
             if text is None:
                 self._message = reply.parser.message if reply.parser else {}
                 self._finish_reason = reply.finish_reason
+            elif not self._is_chat:
+                self._texts.append(text)
             return text

@@ -107,7 +107,7 @@ def prepare(
     is refused without being encoded. Errors call the messages by `name`.
     """
     messages, tools = checked_messages(name, request.messages), checked_tools(request.tools)
-    callable_tools, variables = chosen_tools(request.tool_choice, tools), _checked_variables(request)
+    callable_tools, variables = chosen_tools(request.tool_choice, tools), checked_variables(request)
     required = request.tool_choice not in ("auto", "none")
     profile = _profile_of(template, tokenizer)
     tokenizer = profile.tokenizer
@@ -167,7 +167,7 @@ def _profile_of(template: ChatTemplate, tokenizer: Tokenizer) -> _Profile:
     return _profiles.get(template) or _profiles.setdefault(template, _Profile(template, tokenizer))
 
 
-def _checked_variables(request: ChatRequest) -> dict[str, Any]:
+def checked_variables(request: ChatRequest) -> dict[str, Any]:
     if not isinstance(request.parallel_tool_calls, bool):
         refuse("parallel_tool_calls", request.parallel_tool_calls, "true or false")
     variables: dict[str, Any] = {REASONING_SWITCH: request.reasoning} | plain(

@@ -28,9 +28,11 @@ def choose_column(place: str, names: Collection[str], textual: Collection[str], 
         return found
     if wanted is None and len(textual) == 1:
         return next(iter(textual))
+    tasks = [use("in perplexity or compare, score its tasks with", multiple_choice=None)]
     missing = "no usual name for text" if wanted is None else f"no {wanted!r:.60}"
     raise InputError(
         f"{place} has {missing} among its fields ({', '.join(names):.200})",
+        *(tasks if find_column(names, "choices") else ()),
         use("choose with", column=None),
         'rename one to "text"',
     )

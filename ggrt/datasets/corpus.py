@@ -13,13 +13,11 @@ from typing import TYPE_CHECKING
 from ggrt.datasets.chats import Chat
 from ggrt.datasets.documents import Document, Fragment, read_documents
 from ggrt.datasets.text import open_input, read_blocks
-from ggrt.errors import InputError, ModelError
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from ggrt.chat.template import ChatTemplate
     from ggrt.formats.metadata import Metadata
     from ggrt.tokenizer import Tokenizer
 
@@ -106,7 +104,7 @@ def _parts(
     documents: Iterable[Document], metadata: "Metadata", tokenizer: "Tokenizer", parse_special: bool
 ) -> Generator[tuple[str, bool], None, None]:
     """Yield text for the tokenizer. A newline parts a text from what follows, as `cat` would join lines."""
-    from ggrt.chat.template import ChatTemplate, has_template
+    from ggrt.datasets.turns import laid_out, template_of
 
     template, previous = None, None
     with ExitStack() as cleanup:
@@ -117,28 +115,5 @@ def _parts(
             if not isinstance(document, Chat):
                 yield document if isinstance(document, str) else document.text, parse_special
             elif document.turns:
-                if not has_template(metadata):
-                    raise InputError(
-                        f"{metadata.source} has no chat template to lay chats out with", "give plain text"
-                    )
-                template = template or cleanup.enter_context(ChatTemplate(metadata))
-                yield from _laid_out(document, template, tokenizer)
-
-
-def _laid_out(chat: Chat, template: "ChatTemplate", tokenizer: "Tokenizer") -> list[tuple[str, bool]]:
-    from ggrt.chat.template import Message
-
-    try:
-        parts = template.render(
-            [Message(*turn) for turn in chat.turns], tokenizer, reply=False, tools=chat.tools
-        )
-    except ModelError as error:
-        raise InputError(f"{chat.place}: {error.cause}", "mend or remove that chat") from None
-    # Many templates skip a role that they do not know, and raise no error.
-    for turn in chat.speakers:
-        if turn.content.strip() not in "".join(text for text, _ in parts):
-            raise InputError(
-                f"{chat.place}: the chat template has no place for the role {turn.role!r:.60}",
-                "name it system, user, assistant or tool",
-            )
-    return parts
+                template = template or cleanup.enter_context(template_of(metadata))
+                yield from laid_out(document, template, tokenizer)

@@ -4,14 +4,14 @@ import io
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
-from ggrt.datasets.chats import Chat, is_message, parsed, read_chat
+from ggrt.datasets.chats import RECORD_FIELDS, Chat, is_message, parsed, read_chat
 from ggrt.datasets.columns import CHAT_COLUMNS, choose_column, plain_name
 from ggrt.datasets.json_records import json_records
 from ggrt.datasets.tables import csv_rows, find_csv_header, only_text_column, parquet_rows
@@ -56,8 +56,34 @@ def read_piped_documents(stream: BinaryIO, name: str, column: str | None) -> Ite
     yield from _read(Path(name), stream_blocks(stream, name), column, every=True)
 
 
+def records_in(path: Path, data: bytes, columns: Collection[str]) -> _Records | None:
+    """Return the records of a file's content, if that is JSON or Parquet, with at least these `columns`."""
+    if data.startswith(_PARQUET_START):
+        return parquet_rows(io.BytesIO(data), str(path), lambda names, _: _among(names, columns))
+    if _suffix(path) not in _JSON_SUFFIXES:
+        try:
+            if not _starts_as_json(next(decode_blocks([data], str(path)), "")):
+                return None
+        except InputError:
+            return None
+    return json_records(decode_blocks([data], str(path)), str(path), next(iter(columns)))
+
+
+def check_characters(place: str, text: str) -> None:
+    if _HALF_CHARACTER.search(text):  # JSON can spell one
+        raise InputError(f"{place} holds half of a Unicode character", "mend or remove it")
+
+
+def _suffix(path: Path) -> str:
+    return Path(_COMPRESSED_SUFFIX.sub("", path.name.lower())).suffix
+
+
+def _among(names: Iterable[str], wanted: Collection[str]) -> list[str]:
+    return [name for name in names if plain_name(name) in wanted]
+
+
 def _read(path: Path, blocks: Iterator[bytes], column: str | None, *, every: bool) -> Iterator[Document]:
-    name, suffix = str(path), Path(_COMPRESSED_SUFFIX.sub("", path.name.lower())).suffix
+    name, suffix = str(path), _suffix(path)
     first, documents = next(blocks), partial(_documents, name, every=every)
     if first.startswith(_PARQUET_START) or suffix == ".parquet":
         yield from documents(_parquet_records(path, chain([first], blocks), column), column)
@@ -107,12 +133,16 @@ def _starts_as_json(start: str) -> bool:
 
 def _parquet_records(path: Path, blocks: Iterable[bytes], column: str | None) -> _Records:
     """Yield the rows. Parquet's index is at its end, so one that is piped or compressed is read whole."""
+
+    def chosen(names: list[str], textual: list[str]) -> list[str]:
+        return [choose_column(str(path), names, textual, column), *_among(textual, RECORD_FIELDS)]
+
     if path.is_file():
         with open_input(path) as file:
             if file.read(len(_PARQUET_START)) == _PARQUET_START:
-                yield from parquet_rows(file, str(path), column)
+                yield from parquet_rows(file, str(path), chosen)
                 return
-    yield from parquet_rows(io.BytesIO(b"".join(blocks)), str(path), column)
+    yield from parquet_rows(io.BytesIO(b"".join(blocks)), str(path), chosen)
 
 
 def _documents(name: str, records: _Records, column: str | None, *, every: bool) -> Iterator[Document]:
@@ -183,8 +213,7 @@ def _checked_size(place: str, document: str | Chat) -> int:
         )
     except TypeError:
         raise InputError(f"{place} holds binary data, which JSON cannot spell", "mend or remove it") from None
-    if _HALF_CHARACTER.search(text):  # JSON can spell one
-        raise InputError(f"{place} holds half of a Unicode character", "mend or remove it")
+    check_characters(place, text)
     return len(text)
 
 

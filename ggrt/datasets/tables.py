@@ -2,15 +2,14 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import date
 from itertools import chain, islice
 from json import JSONDecodeError
 from typing import BinaryIO, NamedTuple
 
-from ggrt.datasets.chats import RECORD_FIELDS
-from ggrt.datasets.columns import choose_column, find_column, plain_name
+from ggrt.datasets.columns import choose_column, find_column
 from ggrt.datasets.text import MAX_BYTES
 from ggrt.errors import InputError, use
 
@@ -28,8 +27,10 @@ class CsvHeader(NamedTuple):
     spaced: bool  # whether a space follows each delimiter
 
 
-def parquet_rows(stream: BinaryIO, name: str, column: str | None) -> Iterator[tuple[str, object]]:
-    """Yield each row with its place. Only the text's column is read, and those that belong to a chat."""
+def parquet_rows(
+    stream: BinaryIO, name: str, choose: Callable[[list[str], list[str]], list[str]]
+) -> Iterator[tuple[str, object]]:
+    """Yield each row with its place. `choose` picks the columns to read, given all and the textual ones."""
     try:
         from pyarrow import ArrowException, parquet, types
     except ImportError:
@@ -45,8 +46,7 @@ def parquet_rows(stream: BinaryIO, name: str, column: str | None) -> Iterator[tu
                 for field in schema
                 if not types.is_primitive(field.type) and field.name not in index
             ]
-            chosen = choose_column(name, schema.names, textual, column)
-            columns = {chosen, *(each for each in textual if plain_name(each) in RECORD_FIELDS)}
+            columns = set(choose(schema.names, textual))
             batches = file.iter_batches(_ROWS_AT_ONCE, columns=sorted(columns), use_threads=False)
             for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
                 yield f"{name}: row {number}", {key: _as_json(value) for key, value in row.items()}

@@ -1,4 +1,4 @@
-"""Readers of llama.cpp's three kinds of task file. A faulty task is an error, and is never skipped."""
+"""Readers of task files: llama.cpp's three kinds, and datasets. A faulty task is an error, never skipped."""
 
 import csv
 import io
@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ggrt.datasets.documents import records_in
 from ggrt.datasets.text import read_bytes, read_text
 from ggrt.errors import InputError
-
-MAX_ANSWERS = 100
+from ggrt.evaluate.task_records import FIELDS, MAX_ANSWERS, Question, read_questions
 
 _HELLASWAG_LINES = 6
 _WINOGRANDE_COLUMNS = ("sentence", "option1", "option2", "answer")
@@ -26,6 +26,7 @@ class Task(NamedTuple):
     options: tuple[str, ...]
     right: frozenset[int]
     after: str = ""
+    whole_options: bool = False  # whether all of an option is scored, or only from where the options differ
 
 
 def read_hellaswag(path: Path) -> list[Task]:
@@ -79,11 +80,22 @@ def read_winogrande(path: Path) -> list[Task]:
 
 
 def read_multiple_choice(path: Path) -> list[Task]:
-    """Read tasks in llama.cpp's binary format.
+    """Read tasks from JSON or Parquet records, or in llama.cpp's binary format."""
+    data = read_bytes(path, decompress=True)
+    records = records_in(path, data, [name for names in FIELDS.values() for name in names])
+    return _binary_tasks(data, path) if records is None else list(map(_as_task, read_questions(records)))
 
-    It has a count, each task's offset, then the tasks: a question and two sets of answers, the second unused.
-    """
-    cursor = _Cursor(read_bytes(path, decompress=True), path)
+
+def _as_task(question: Question) -> Task:
+    """Put a space between the question and each choice, unless one of them has white space there."""
+    place, text, choices, right = question
+    options = (each if text[-1].isspace() or each[0].isspace() else f" {each}" for each in choices)
+    return Task(place, text, tuple(options), right, whole_options=True)
+
+
+def _binary_tasks(data: bytes, path: Path) -> list[Task]:
+    """Read a count, each task's offset, then the tasks: a question and two sets of answers, one unused."""
+    cursor = _Cursor(data, path)
     offsets = cursor.numbers(*cursor.numbers(1))
     tasks = []
     for number, offset in enumerate(offsets, 1):
@@ -155,7 +167,8 @@ class _Cursor:
 
     def refusal(self, cause: str) -> InputError:
         return InputError(
-            f"{self._path}: {cause}", "give a whole file in llama.cpp's binary multiple-choice format"
+            f"{self._path}: {cause}",
+            "give JSON Lines, or a whole file in llama.cpp's binary multiple-choice format",
         )
 
     def _take(self, size: int) -> bytes:

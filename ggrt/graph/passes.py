@@ -1,5 +1,6 @@
 """Pure functions from a graph to another."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ggrt.graph import ops
@@ -74,6 +75,21 @@ def final_states(graph: Graph) -> Value:
         return graph.results[EMBEDDINGS]
     head = (node for node in graph.nodes if node.segment == graph.head_segment)
     return next(node.inputs[0] for node in head if isinstance(node.op, ops.MatMul))
+
+
+def layer_name(layer: int) -> str:
+    return f"hidden states of layer {layer}"
+
+
+def with_layers(graph: Graph, layers: Iterable[int]) -> Graph:
+    """Add layers' hidden states as results. Those of layer N enter block N, and the last's enter the output.
+
+    That is how transformers counts: 0 is the embedding, and only the last has had the final norm.
+    """
+    # Every block starts with a node that reads the residual stream.
+    entering = {node.segment - 1: node.inputs for node in reversed(graph.nodes)}
+    entering[graph.head_segment - 1] = (final_states(graph),)
+    return replace(graph, results={**graph.results, **{layer_name(n): entering[n][0] for n in layers}})
 
 
 def making(graph: Graph, name: str) -> Graph:

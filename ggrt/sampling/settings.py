@@ -5,9 +5,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ggrt.errors import InputError
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 MAX_BIAS = 1e6
 MAX_BREAKER_LENGTH = 256
@@ -134,7 +137,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)  # -inf bans a token
     ignore_eos: bool = False
     grammar: str | None = None  # GBNF
-    json_schema: str | Mapping[str, Any] | None = None  # kept as JSON text
+    json_schema: "str | Mapping[str, Any] | type[BaseModel] | None" = None  # kept as JSON text
 
     def __post_init__(self) -> None:
         # Collections are copied, so that what the caller later does to them changes nothing here.

@@ -18,11 +18,11 @@ def session(model):
 
 
 @pytest.fixture
-def command(capsys):
+def command(capfd):
     """The stdout of a command on the same model."""
 
     def call(name, *arguments):
         assert run([name, "-m", str(TinyModel().path), "-dev", "none", *map(str, arguments)]) == 0
-        return capsys.readouterr().out
+        return capfd.readouterr().out
 
     return call

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import ggrt
@@ -73,6 +74,9 @@ def test_a_job_that_has_no_room_is_out_of_memory_and_is_not_tried_again(model, m
         ("ggrt.perplexity(model, text, context=1)", r"use context=\d+ or more"),
         ("ggrt.perplexity(model, text, chunks=0)", "chunks cannot be 0"),
         ("ggrt.perplexity(model, text, progress=True)", "progress cannot be True"),
+        ("ggrt.perplexity(model, text, assistant_only=True)", "plain text.*leave out assistant_only"),
+        ("ggrt.multiple_choice(model, text)", "give JSON Lines"),
+        ("ggrt.multiple_choice(model, [])", "tasks cannot be"),
         ("ggrt.imatrix(model, text, text)", "is an input"),
         ("ggrt.imatrix(model, text, model.path)", "is an input"),
         ("ggrt.imatrix(model, text, text / 'below')", "not a folder"),
@@ -82,3 +86,54 @@ def test_a_job_that_has_no_room_is_out_of_memory_and_is_not_tried_again(model, m
 def test_bad_input_is_refused(model, text, call, message):
     with pytest.raises(ggrt.InputError, match=message):
         eval(call, {"ggrt": ggrt, "Path": Path, "model": model, "text": text})
+
+
+def test_tasks_score_alike_from_the_command_the_function_and_a_session(model, session, tmp_path, command):
+    tasks = [
+        {
+            "question": f"Who of the {n} ran?",
+            "choices": ["the rower", "the end", "a", "1"][n % 3 :],
+            "answer": 1,
+        }
+        for n in range(9)
+    ]
+    (path := tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)), "utf-8")
+    expected = json.loads(command("perplexity", "--multiple-choice", "-f", path, "-b", 100, "--json"))
+    result = ggrt.Accuracy(**expected["accuracy"], answers=expected["answers"])
+    assert ggrt.multiple_choice(model, path) == ggrt.multiple_choice(model.path, [str(path)]) == result
+    for task, answer in zip(tasks, result.answers, strict=True):
+        scores = session.score(task["question"], [f" {choice}" for choice in task["choices"]])
+        assert [score.logprob / len(score.tokens) for score in scores] == answer["scores"]
+        assert [len(score.tokens) for score in scores] == answer["scored_tokens"]
+        assert answer["right"] == (max(answer["scores"]) == answer["scores"][1])
+    assert all(answer in result.answers for answer in ggrt.multiple_choice(model, path, count=2).answers)
+
+
+@pytest.mark.parametrize("batch", [1, 2048])
+def test_the_assistants_turns_score_as_continuations_of_their_prompts(
+    model, session, tmp_path, command, batch
+):
+    def chat(*texts):
+        return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+
+    chats = [chat("one", "of the", "rowers", "ran on", "sand"), chat("unanswered"), chat("in", "the end")]
+    path = tmp_path / "chats.jsonl"
+    path.write_text("\n".join(json.dumps({"messages": each}) for each in chats), "utf-8")
+    found = json.loads(command("perplexity", "--assistant-only", "-f", path, "-b", batch, "--json"))
+    assert [record["place"] for record in found["records"]] == [f"{path}: line 1", f"{path}: line 3"]
+    every = []
+    for record, messages in zip(found["records"], chats[::2], strict=True):
+        logprobs = []
+        for turn in range(1, len(messages), 2):
+            prompt = model.apply_chat_template(messages[:turn], add_generation_prompt=True)
+            whole = model.apply_chat_template(messages[: turn + 1])
+            logprobs += session.score(prompt, [[*whole[len(prompt) : whole.index(4, len(prompt))], 4]])[
+                0
+            ].logprobs
+        assert (record["scored_tokens"], record["logprob"]) == (len(logprobs), pytest.approx(sum(logprobs)))
+        assert record["perplexity"] == pytest.approx(np.exp(-np.mean(logprobs)))
+        every += logprobs
+    result = ggrt.perplexity(model, path, assistant_only=True)
+    assert result.value == found["perplexity"]["value"] == pytest.approx(np.exp(-np.mean(every)))
+    assert (result.records, result.chunks, result.scored_tokens) == (found["records"], 2, len(every))
+    assert f"PPL = {result.value:.4f}" in command("perplexity", "--assistant-only", "-f", path)

@@ -67,6 +67,10 @@ def provide(path, model=MODEL):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.name.endswith("-lora.gguf"):
             TinyAdapter(model).write(path)
+        elif path.name == "tasks.jsonl":
+            path.write_text(
+                '{"question": "The rowers", "choices": ["ran", "sat"], "answer": 1}\n' * 2, "utf-8"
+            )
         elif path.suffix == ".gguf":
             shutil.copy(model.path, path)
         else:
@@ -94,7 +98,7 @@ def provide_inputs(ggrt, name, *arguments):
             path.parent.mkdir(parents=True, exist_ok=True)
         elif before == "-f" and path.suffix in DATASETS:
             path.write_bytes(DATASETS[path.suffix])
-        elif path.suffix in (".gguf", ".txt", ".raw", ".md"):
+        elif path.suffix in (".gguf", ".txt", ".raw", ".md", ".jsonl"):
             assert not path.is_absolute()
             provide(path, PLANNED if name == "plan" else MODEL)
             read_a_model |= path.suffix == ".gguf"

@@ -1,7 +1,10 @@
 import gzip
+import json
 import struct
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from ggrt.errors import InputError
 from ggrt.evaluate.task_files import read_hellaswag, read_multiple_choice, read_winogrande
@@ -72,6 +75,49 @@ def test_multiple_choice(file):
             read_multiple_choice(file(CHOICES[:size]))
 
 
+def task(**fields):
+    return json.dumps({"question": "Why?", "choices": ["So.", "No."], "answer": 1} | fields) + "\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(task(answer=answer) for answer in (1, 1.0, "1", "B", " b", "No.")),
+        task(choices={"x": "So.", "y": "No."}, answer="Y"),
+        task(choices={"x": "So.", "y": "No."}),
+        task(choices={"text": ["So.", "No."], "label": ["1", "2"]}, answer="2"),
+        task(choices={"text": ["So.", "No."], "label": [1, 2]}, answer=2),
+        '{"id": 7, "Query": "Why?", "options": ["So.", "No."], "answerKey": "B"}',
+        f"[{task()}]",
+        task().encode("utf-16"),
+        gzip.compress(task().encode()),
+    ],
+    ids=lambda _: "",
+)
+def test_records_in_any_usual_form(file, content):
+    assert contents(read_multiple_choice(file(content))) == [("Why?", (" So.", " No."), "", {1})]
+
+
+def test_parquet(tmp_path):
+    parquet.write_table(pyarrow.Table.from_pylist([json.loads(task(subject="logic"))]), tmp_path / "tasks")
+    assert contents(read_multiple_choice(tmp_path / "tasks")) == [("Why?", (" So.", " No."), "", {1})]
+
+
+def test_a_choices_text_wins_over_its_index_and_no_space_is_doubled(file):
+    tasks = task(question="1 + 1 =\n", choices=[1, 2, 3], answer="2") + task(
+        choices=[" a", "b", "b"], answer="b"
+    )
+    assert contents(read_multiple_choice(file(tasks))) == [
+        ("1 + 1 =\n", ("1", "2", "3"), "", {1}),
+        ("Why?", (" a", " b", " b"), "", {1, 2}),
+    ]
+
+
+def test_a_binary_file_may_start_like_json(file):
+    for count in b"[{":
+        assert len(read_multiple_choice(file(multiple_choice_file([("a", "bc", 0)] * count)))) == count
+
+
 @pytest.mark.parametrize(
     ("suite", "content", "cause"),
     [
@@ -90,6 +136,20 @@ def test_multiple_choice(file):
         ("multiple-choice", struct.pack("<3I", 2, 12, 12) + CHOICES[12:], "task 2 starts inside"),
         ("multiple-choice", multiple_choice_file([("Why?", ["So.", ""], 0)]), "task 1 has an empty"),
         ("multiple-choice", multiple_choice_file([("Why?", ["So."] * 101, 0)]), "limit is 100"),
+        ("multiple-choice", task() + task(answer=2), "line 2 has 2 as its answer.*index from 0"),
+        *(("multiple-choice", task(answer=odd), "as its answer") for odd in (None, True, -1, "C", 0.5, [1])),
+        ("multiple-choice", task() + task()[:-9], "line 2 is not valid JSON"),
+        ("multiple-choice", task() + "[]", 'line 2 has no "question"'),
+        ("multiple-choice", task(question=" "), "as its question"),
+        ("multiple-choice", task(question="\ud800"), "half of a Unicode"),
+        ("multiple-choice", task(choices="ab"), "as its choices"),
+        ("multiple-choice", task(choices=["a"]), "has 1 choices"),
+        ("multiple-choice", task(choices=["a", None]), "None as a choice"),
+        (
+            "multiple-choice",
+            task(choices=["1", "2"], answer="1") + task(answer="0"),
+            "line 1: .* names another",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )

@@ -11,6 +11,7 @@ from ggrt.cli.actions.loading import read_model
 from ggrt.cli.reports.divergence import DivergenceReport
 from ggrt.cli.reports.jobs import ProgressLine
 from ggrt.cli.reports.perplexity import PerplexityReport
+from ggrt.cli.reports.replies import RepliesReport
 from ggrt.cli.reports.settings import note_job_settings
 from ggrt.cli.reports.task import TaskReport
 from ggrt.datasets.corpus import Corpus
@@ -18,8 +19,9 @@ from ggrt.errors import InputError, ModelError
 from ggrt.evaluate.comparison import LiveBaseJob, SavedBaseJob
 from ggrt.evaluate.divergence import Divergence
 from ggrt.evaluate.perplexity import BaseLogitsJob, LossJob, PerplexityJob
+from ggrt.evaluate.replies import RepliesJob, scored_replies
 from ggrt.evaluate.task_files import Task
-from ggrt.evaluate.tasks import Suite, TaskJob
+from ggrt.evaluate.tasks import CONTEXTS_IN_TASK, Suite, TaskJob
 from ggrt.evaluate.texts import bos_of, scored_windows, tokens_of
 from ggrt.evaluate.windows import WindowJob, Windows
 from ggrt.formats.logits import LOGITS, read_logits
@@ -29,8 +31,6 @@ from ggrt.jobs.resuming import checkpoint_of, run_job
 from ggrt.runtime.header import Header
 from ggrt.runtime.settings import Settings
 from ggrt.storage import Output, cache_folder
-
-CONTEXTS_IN_TASK = 4  # llama.cpp gives a task this many times -c
 
 
 class Scoring:
@@ -42,6 +42,14 @@ class Scoring:
     def perplexity(self, corpus: Corpus, chunks: int | None, output_type: int, stride: int) -> None:
         job = PerplexityJob([self.header], self._windows(corpus, chunks, stride), self._batch)
         self._losses(job, output_type, stride, None)
+
+    def replies(self, corpus: Corpus, most: int | None) -> None:
+        job = RepliesJob([self.header], scored_replies(self.header, corpus, self._context, most), self._batch)
+        note_job_settings(self.header, self._settings, self._context)
+        self.header.note_context(job.longest)
+        terminal.note(f"perplexity: scoring the assistant's turns of {len(job.records)} chats")
+        report = RepliesReport(job, self._as_json)
+        report.finish(self._run("perplexity", job, report.update))
 
     def base_logits(
         self, corpus: Corpus, chunks: int | None, output_type: int, path: Path, overwrite: bool
@@ -93,10 +101,9 @@ class Scoring:
         report.finish(job.raised_targets(self._run("kl_divergence", job, report.update)))
 
     def tasks(self, suite: Suite, tasks: list[Task]) -> None:
-        limit = CONTEXTS_IN_TASK * self._context
-        job = TaskJob(self.header, suite, tasks, self._batch, limit)
-        note_job_settings(self.header, self._settings, limit)
-        self.header.note_context(max(len(chunk.tokens) for batch in job.batches for chunk in batch))
+        job = TaskJob(self.header, suite, tasks, self._batch, self._context)
+        note_job_settings(self.header, self._settings, CONTEXTS_IN_TASK * self._context)
+        self.header.note_context(job.longest - 1)
         terminal.note(f"{suite.name}: scoring {len(tasks)} tasks, with a chunk for each candidate")
         report = TaskReport(suite.name, job, self._as_json)
         self._run(suite.name, job, report.update)

@@ -1,6 +1,6 @@
 """`ggrt perplexity`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
@@ -26,6 +26,18 @@ def _most_chunks(text: str) -> int | None:
 chunks_option: Decorator = value_option(
     "--chunks", "chunks", read=_most_chunks, help="The most chunks to score; -1, the default, for all."
 )
+assistant_option: Decorator = click.option(
+    "--assistant-only", is_flag=True, help="Score only the assistant's turns, with each chat as a chunk."
+)
+
+
+def chose_context() -> bool:
+    return click.get_current_context().get_parameter_source("context") != ParameterSource.DEFAULT
+
+
+def for_whole_chats(settings: Settings) -> Settings:
+    """Let a chat be as long as the model was trained on, unless -c says otherwise."""
+    return settings if chose_context() else replace(settings, context=0)
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,7 @@ class Mode:
     """What to measure. Flags that the chosen measurement would not use are refused."""
 
     chunks: int | None
+    assistant_only: bool
     stride: int
     output_type: int
     logits: Path | None
@@ -47,10 +60,11 @@ class Mode:
 
     def __post_init__(self) -> None:
         suites = {f"--{name}": chosen or None for name, (chosen, _) in self._suites.items()}
-        at_most_one({**suites, "--ppl-stride": self.stride or None, "--kl-divergence-base": self.logits})
         at_most_one({**suites, "--chunks": self.chunks})
+        kinds = {**suites, "--assistant-only": self.assistant_only or None}
+        at_most_one({**kinds, "--ppl-stride": self.stride or None, "--kl-divergence-base": self.logits})
         divergence = {"--kl-divergence": self.divergence or None}
-        at_most_one({**suites, **divergence, "--ppl-output-type": self.output_type or None})
+        at_most_one({**kinds, **divergence, "--ppl-output-type": self.output_type or None})
         at_most_one({**divergence, "--overwrite": self.overwrite or None})
         for flag, given in (("--kl-divergence", self.divergence), ("--overwrite", self.overwrite)):
             if given and self.logits is None:
@@ -93,6 +107,7 @@ mode_options = option_group(
     "mode",
     Mode,
     chunks_option,
+    assistant_option,
     value_option(
         *("--ppl-stride", "stride"),
         read=values.integer(0),
@@ -118,7 +133,7 @@ mode_options = option_group(
     click.option("--overwrite", is_flag=True, help="Replace a file of logits that exists."),
     *_suite_options("hellaswag", "HellaSwag tasks", str(HELLASWAG_TASKS)),
     *_suite_options("winogrande", "Winogrande tasks", "all"),
-    *_suite_options("multiple-choice", "binary multiple-choice tasks", "all"),
+    *_suite_options("multiple-choice", "multiple-choice tasks, as JSON Lines or binary,", "all"),
 )
 
 
@@ -143,11 +158,13 @@ def command(source: ModelSource, corpus: Corpus, mode: Mode, settings: Settings,
         scoring.Scoring(source.locate(), settings, as_json).tasks(suite, tasks)
         return
     _ = corpus.documents  # a bad file is reported before a model is fetched
+    settings = for_whole_chats(settings) if mode.assistant_only else settings
     run = scoring.Scoring(source.locate(), settings, as_json)
-    if mode.divergence:
+    if mode.assistant_only:
+        run.replies(corpus, mode.chunks)
+    elif mode.divergence:
         assert mode.logits is not None
-        chose_context = click.get_current_context().get_parameter_source("context") != ParameterSource.DEFAULT
-        run.divergence(mode.logits, corpus, mode.chunks, chose_context)
+        run.divergence(mode.logits, corpus, mode.chunks, chose_context())
     elif mode.logits:
         run.base_logits(corpus, mode.chunks, mode.output_type, mode.logits, mode.overwrite)
     else:

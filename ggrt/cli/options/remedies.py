@@ -24,6 +24,8 @@ _FLAGS = {
     "pooling": "--pooling",
     "column": "--column",
     "binary_files": "-bf",
+    "multiple_choice": "--multiple-choice",
+    "assistant_only": "--assistant-only",
 }
 
 

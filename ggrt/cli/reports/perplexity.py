@@ -7,7 +7,7 @@ from typing import Any
 from ggrt.cli import terminal
 from ggrt.cli.reports.jobs import write_json
 from ggrt.evaluate.perplexity import LossJob
-from ggrt.evaluate.statistics import Moments
+from ggrt.evaluate.statistics import Figure, Moments
 from ggrt.jobs.job import Totals
 
 
@@ -16,6 +16,11 @@ def write_conclusion(line: str) -> None:
     terminal.write(f"{line}\n")
     if not os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno()):
         terminal.note(line)
+
+
+def write_estimate(perplexity: Figure) -> None:
+    terminal.write("\n")
+    write_conclusion(f"Final estimate: PPL = {perplexity.value:.4f} +/- {perplexity.uncertainty:.5f}")
 
 
 class PerplexityReport:
@@ -45,8 +50,7 @@ class PerplexityReport:
                 }
             )
             return
-        terminal.write("\n")
-        write_conclusion(f"Final estimate: PPL = {perplexity.value:.4f} +/- {perplexity.uncertainty:.5f}")
+        write_estimate(perplexity)
 
     def _row(self, chunk: int) -> str:
         perplexity, loss = self._running[chunk], self._loss.mean

@@ -3,6 +3,7 @@
 from ggrt.cli import terminal
 from ggrt.cli.reports.jobs import write_json
 from ggrt.cli.reports.perplexity import write_conclusion
+from ggrt.evaluate import tasks
 from ggrt.evaluate.statistics import Figure, proportion, wilson_interval
 from ggrt.evaluate.tasks import Answer, TaskJob
 from ggrt.jobs.job import Totals
@@ -30,7 +31,7 @@ class TaskReport:
 
     def finish(self) -> None:
         count = len(self._answers)
-        accuracy = proportion(self._right / count, count)
+        accuracy = tasks.accuracy(self._answers)
         chance = proportion(count / sum(len(answer.scores) for answer in self._answers), count)
         if self._as_json:
             write_json(
@@ -41,10 +42,7 @@ class TaskReport:
                     "accuracy": accuracy._asdict(),
                     "accuracy_95_percent_interval": wilson_interval(accuracy.value, count),
                     "random_chance": chance.value,
-                    "answers": [
-                        {"scores": answer.scores, "choice": answer.choice, "right": answer.is_right}
-                        for answer in self._answers
-                    ],
+                    "answers": [answer.figures() for answer in self._answers],
                 }
             )
             return

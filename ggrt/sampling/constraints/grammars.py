@@ -17,7 +17,9 @@ def check_gbnf(text: object) -> None:
 
 
 def checked_schema(schema: object) -> str:
-    """Check a schema, given as text or as a mapping, and return it as text."""
+    """Check a schema, given as text, a mapping or a Pydantic model, and return it as text."""
+    if isinstance(schema, type):
+        schema = _schema_of(schema)
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, default=_as_dict)
         _check_length(text, "JSON schema")
@@ -36,6 +38,18 @@ def fits(text: str, schema: str) -> bool:
         return Schema(json.loads(schema)).fault(json.loads(text)) is None
     except (ValueError, RecursionError):
         return False
+
+
+def _schema_of(kind: type) -> dict[str, Any]:
+    from pydantic import BaseModel, PydanticUserError
+
+    if not issubclass(kind, BaseModel):
+        raise InputError(f"the class {kind.__name__} is no schema", "give a subclass of pydantic.BaseModel")
+    try:
+        return kind.model_json_schema()
+    except (PydanticUserError, AttributeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{kind.__name__} has no JSON schema ({cause:.100})", "correct it") from None
 
 
 def _as_dict(value: object) -> dict[Any, Any]:
