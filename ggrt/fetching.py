@@ -3,19 +3,22 @@
 import logging
 import shutil
 import tempfile
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ggrt.errors import InputError, ModelError
 from ggrt.formats.blocks import TensorType
 from ggrt.hub import ModelRequest, Progress, Repository, find, is_hub_name
+from ggrt.hub.choosing import choose_gguf
 from ggrt.quantizing.mixes import Mix
 from ggrt.storage import ANY_FILE, Output
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ORIGINAL = "unquantized"  # names a note. The quants that users name are in upper case.
 # What a conversion reads besides the weights.
 _SMALL_FILES = (
-    *("config.json", "generation_config.json", _INDEX),
+    *("config.json", "generation_config.json", "README.md", _INDEX),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "vocab.txt", "special_tokens_map.json"),
     *("modules.json", "*_Pooling/config.json", "sentence_bert_config.json"),
@@ -26,6 +29,59 @@ _SMALL_FILES = (
 def locate(model: str | Path, progress: Progress | None = None) -> Path:
     """Return the file that a path or a name on the hub stands for. A `Path` is never such a name."""
     return fetch_model(model, progress) if isinstance(model, str) and is_hub_name(model) else Path(model)
+
+
+def locate_unquantized(model: str | Path, progress: Progress | None = None) -> Path:
+    """As `locate`, for a model to quantize or to measure against. A name with no quant means the original."""
+    if not (isinstance(model, str) and is_hub_name(model)):
+        return Path(model)
+    request = ModelRequest.parse(model)
+    if request.quant or request.file:
+        return fetch_model(model, progress)
+    original = request._replace(quant=_ORIGINAL)
+    if not (path := original.earlier_answer()):
+        repository = _latest(request.repository, lambda each: bool(_conversions_of(each) or _floats_of(each)))
+        if _conversions_of(repository):
+            from ggrt.convert import exact_type
+
+            exact = exact_type(_fetch_checkpoint(repository, progress))
+            path = _converted(request._replace(quant=exact.name), repository, progress)
+        elif quant := _floats_of(repository):
+            path = fetch_model(f"{repository.name}:{quant}", progress)
+        else:
+            raise ModelError(
+                f"{repository.name} has no safetensors, and no GGUF in F16, BF16 or F32",
+                "name the original model's repository, or a quant after a colon",
+            )
+        original.remember(path)
+    request.note_use(path)
+    return path
+
+
+def fetch_checkpoint(name: str, progress: Progress | None = None) -> Path:
+    """Return a folder that has the safetensors model, or the PEFT adapter, of `OWNER/NAME`."""
+    from ggrt.convert import adapter
+
+    def has_adapter(repository: Repository) -> bool:
+        return adapter.CONFIG in repository.files and adapter.WEIGHTS in repository.files
+
+    if (request := ModelRequest.parse(name)).quant or request.file:
+        raise InputError(f"{name} names a GGUF, and not a checkpoint", f"give {request.repository} alone")
+    repository = _latest(request.repository, lambda each: bool(_conversions_of(each)) or has_adapter(each))
+    if _conversions_of(repository):
+        return _fetch_checkpoint(repository, progress)
+    if not has_adapter(repository):
+        raise ModelError(f"{repository.name} has no safetensors model", "name a repository that has one")
+    repository.fetch(adapter.CONFIG)
+    return repository.fetch_weights(adapter.WEIGHTS, progress).parent
+
+
+def _latest(name: str, will_do: Callable[[Repository], bool]) -> Repository:
+    return Repository.latest(name, next(filter(will_do, Repository.cached(name)), None))
+
+
+def _floats_of(repository: Repository) -> str | None:
+    return next((quant for quant in ("F32", "BF16", "F16") if choose_gguf(repository.files, quant)), None)
 
 
 def fetch_model(spec: str, progress: Progress | None = None, *, update: bool = False) -> Path:
@@ -82,17 +138,24 @@ def _has_all_weights(snapshot: Repository) -> bool:
         return False
 
 
-def _convert(repository: Repository, type_name: str, destination: Path, progress: Progress | None) -> None:
-    """Fetch a checkpoint and convert it. What can be refused is refused before the weights are fetched."""
-    from ggrt.convert import OUTPUT_TYPES, check_folder, convert_folder, exact_type, shard_names
+def _fetch_checkpoint(repository: Repository, progress: Progress | None) -> Path:
+    """Fetch a checkpoint. What can be refused is refused before the weights are fetched."""
+    from ggrt.convert import check_folder, shard_names
 
-    folder, mix = repository.folder, Mix[type_name]
+    folder = repository.folder
     for file in repository.files:
         if any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES):
             repository.fetch(file)
     check_folder(folder)
     for shard in [_WEIGHTS] if _WEIGHTS in repository.files else shard_names(folder):
         repository.fetch_weights(shard, progress)
+    return folder
+
+
+def _convert(repository: Repository, type_name: str, destination: Path, progress: Progress | None) -> None:
+    from ggrt.convert import OUTPUT_TYPES, convert_folder, exact_type
+
+    folder, mix = _fetch_checkpoint(repository, progress), Mix[type_name]
     # Runs that start together take turns, and all but the first find the work done.
     with Output(destination, ANY_FILE, wait=-1) as output:
         if output.replaces_a_file:
@@ -118,7 +181,8 @@ def _quantize(source: Path, output: Output, mix: Mix, progress: Progress | None)
     from ggrt.quantizing.choosing import types_of_mix
     from ggrt.quantizing.importance import UNIFORM
     from ggrt.quantizing.matrices import matrices_of
-    from ggrt.quantizing.writing import Recipe, write_quantized
+    from ggrt.quantizing.recipe import Recipe
+    from ggrt.quantizing.writing import Quant, write_quants
     from ggrt.runtime.header import Header
 
     model = Header.read(source, any_kind=True)
@@ -128,7 +192,7 @@ def _quantize(source: Path, output: Output, mix: Mix, progress: Progress | None)
     for matrix in matrices:
         if keeps_f16(model.hyperparameters.architecture, matrix.name, makes_logits=matrix.makes_logits):
             types[matrix] = TensorType.F16
-    write_quantized(Recipe(model.file, types, mix.file_type, UNIFORM), output, progress=progress)
+    write_quants([Quant(Recipe(model.file, types, mix.file_type, UNIFORM), [output])], progress=progress)
 
 
 def _check_writable(folder: Path) -> None:

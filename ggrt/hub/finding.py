@@ -35,13 +35,7 @@ def find(
     if (path := request.earlier_answer()) and (not update or path.parent == request.converted.parent):
         return path
     cached = next(filter(can_answer, Repository.cached(request.repository)), None)
-    try:
-        repository = Repository.look_up(request.repository, patient=cached is None)
-    except ModelError as error:
-        if cached is None:
-            raise
-        logging.getLogger("ggrt").info("%s, so the copy in the Hugging Face cache is used", error.cause)
-        repository = cached
+    repository = Repository.latest(request.repository, cached)
 
     if files := _chosen(request, repository):
         if missing := [file for file in files if file not in repository.files]:

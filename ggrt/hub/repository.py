@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from ggrt.errors import ModelError
 from ggrt.formats.shards import sibling_names
 from ggrt.hub.download import Progress, cache_of, download
 from ggrt.hub.failures import HubUnavailableError, Retries, explaining
@@ -47,6 +48,17 @@ class Repository:
             if file.rfilename.isprintable() and not _UNSAFE_NAME.search(file.rfilename)
         }
         return cls(name, info.sha, files)
+
+    @classmethod
+    def latest(cls, name: str, cached: Self | None) -> Self:
+        """Ask the hub for the latest commit. If that fails, a `cached` one will do."""
+        try:
+            return cls.look_up(name, patient=cached is None)
+        except ModelError as error:
+            if cached is None:
+                raise
+            _log.info("%s, so the copy in the Hugging Face cache is used", error.cause)
+            return cached
 
     @classmethod
     def cached(cls, name: str) -> list[Self]:

@@ -1,6 +1,5 @@
 """Name the files of a run as the hub's repositories do, and claim them."""
 
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -9,27 +8,10 @@ from typing import Self
 from ggrt.evaluate.summary import quantization
 from ggrt.formats.gguf_file import GgufFile
 from ggrt.formats.model_file import MODEL
+from ggrt.formats.naming import model_name, stem
 from ggrt.formats.shards import ShardName
 from ggrt.quantizing.request import Destination, Goal, Split
 from ggrt.storage import Output, WriteError
-
-# `-hf REPO:TYPE` finds a type anywhere in a name, so a quant's name must not keep that of its source.
-_TYPE_WORD = re.compile(
-    r"(?:^|[-._])(?:[IT]?Q\d(?:_[A-Z\d]{1,3})+|B?FP?(?:16|32)|MXFP4(?:_MOE)?|[\d.]+bpw)(?=[-.]|$)",
-    re.IGNORECASE,
-)
-_NAMELESS = "", "model", "ggml-model"
-_LONGEST_NAME = 120  # bytes, which leaves room for a type and a shard's number
-
-
-def model_name(file: GgufFile) -> str:
-    """Name a model after its file, less the type. If that leaves nothing, as of F16.gguf, ask its keys."""
-    shard = ShardName.parse(file.path.name)
-    for name in (shard.prefix if shard else _prefix(file.path), str(file.metadata.get("general.name", ""))):
-        safe = re.sub(r"[^\w.+]+", "-", name).encode()[:_LONGEST_NAME].decode(errors="ignore")
-        if (bare := _TYPE_WORD.sub("", safe).strip("-._")).lower() not in _NAMELESS:
-            return bare
-    return "model"
 
 
 class Outputs:
@@ -74,7 +56,9 @@ class Outputs:
         whole = self._whole[goal].path
         if shards == 1:
             return [whole]
-        return [whole.with_name(str(ShardName(_prefix(whole), index + 1, shards))) for index in range(shards)]
+        return [
+            whole.with_name(str(ShardName(stem(whole.name), index + 1, shards))) for index in range(shards)
+        ]
 
     def claim(self, goal: Goal, shards: int) -> list[Output]:
         """Return a quant's outputs. Its whole name has been held meanwhile, as its size was not yet known."""
@@ -96,14 +80,10 @@ class Outputs:
                 found += [
                     path
                     for path in sorted(output.path.parent.iterdir())
-                    if (shard := ShardName.parse(path.name)) and shard.prefix == _prefix(output.path)
+                    if (shard := ShardName.parse(path.name)) and shard.prefix == stem(output.path.name)
                 ]
         if found:
             raise WriteError(f"{found[0]} exists", "remove that quant, leave it out, or name another output")
-
-
-def _prefix(path: Path) -> str:
-    return path.name.removesuffix(".gguf")
 
 
 def _make_folder(folder: Path, claims: ExitStack) -> None:

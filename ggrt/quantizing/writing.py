@@ -40,7 +40,3 @@ def write_quants(
             done += added
             if progress:
                 progress(done, total)
-
-
-def write_quantized(recipe: Recipe, output: Output, progress: Callable[[int, int], None] | None) -> None:
-    write_quants([Quant(recipe, [output])], progress=progress)

@@ -151,7 +151,7 @@ def test_a_download_reports_and_prints_nothing(hub, caplog, capfd):
 @pytest.mark.parametrize("shards", [1, 2])
 def test_safetensors_are_converted_and_only_what_is_needed_is_downloaded(hub, tmp_path, shards):
     offer_checkpoint(hub, tmp_path, shards=shards)
-    needed = sorted(hub.files)
+    needed = sorted([*hub.files, "README.md"])
     offer(hub, "README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json")
     path = fetch_model(REPO)
     assert path == tmp_path / "cache/models/owner/tiny/tiny-Q8_0.gguf"

@@ -14,10 +14,10 @@ from ggrt.cli.reports.perplexity import PerplexityReport
 from ggrt.cli.reports.replies import RepliesReport
 from ggrt.cli.reports.settings import note_job_settings
 from ggrt.cli.reports.task import TaskReport
+from ggrt.comparing.run import Comparison, compare
 from ggrt.datasets.corpus import Corpus
-from ggrt.errors import InputError, ModelError
-from ggrt.evaluate.comparison import LiveBaseJob, SavedBaseJob
-from ggrt.evaluate.divergence import Divergence
+from ggrt.errors import InputError
+from ggrt.evaluate.comparison import SavedBaseJob
 from ggrt.evaluate.perplexity import BaseLogitsJob, LossJob, PerplexityJob
 from ggrt.evaluate.replies import RepliesJob, scored_replies
 from ggrt.evaluate.task_files import Task
@@ -28,7 +28,6 @@ from ggrt.formats.logits import LOGITS, read_logits
 from ggrt.jobs.job import Job, Totals
 from ggrt.jobs.records import RecordFile
 from ggrt.jobs.resuming import checkpoint_of, run_job
-from ggrt.runtime.header import Header
 from ggrt.runtime.settings import Settings
 from ggrt.storage import Output, cache_folder
 
@@ -109,22 +108,12 @@ class Scoring:
         self._run(suite.name, job, report.update)
         report.finish()
 
-    def compare(
-        self, tested: list[Header], corpus: Corpus, chunks: int | None
-    ) -> tuple[int, list[Divergence]]:
-        """Measure models against this one. Return the tokens in a chunk, and each model's divergence."""
-        for header in tested:
-            if _vocabulary(header) != _vocabulary(self.header):
-                raise ModelError(
-                    f"{header.file.path} has another vocabulary than {self.header.path}",
-                    "compare quants of one model",
-                )
-        job = LiveBaseJob(
-            self.header, tested, self._windows(corpus, chunks), self._batch, self._settings.threads
+    def compare(self, quants: list[Path], corpus: Corpus, chunks: int | None) -> Comparison:
+        return compare(
+            *(self.header, quants, corpus, chunks, self._settings),
+            on_job=lambda job: self._announce("compare", "computing", job),
+            on_progress=ProgressLine("compare"),
         )
-        self._announce("compare", "computing", job)
-        totals = self._run("compare", job, lambda _: None)
-        return job.windows.size, [Divergence.of(chunks) for chunks in job.comparisons(totals)]
 
     def _windows(self, corpus: Corpus, chunks: int | None, stride: int = 0) -> Windows:
         return scored_windows(self.header, corpus, self._context, chunks, stride)
@@ -148,7 +137,3 @@ class Scoring:
         return run_job(
             job, self._settings, output=output, on_totals=on_totals, on_progress=ProgressLine(name)
         )
-
-
-def _vocabulary(header: Header) -> tuple[int, list[str]]:
-    return header.vocabulary_size, list(header.file.metadata.texts("tokenizer.ggml.tokens"))

@@ -7,7 +7,7 @@ import click
 from ggrt.cli import terminal
 from ggrt.cli.options.model import token_option
 from ggrt.cli.options.parsing import Command
-from ggrt.cli.reports.markdown import table
+from ggrt.formatting import table
 
 
 @click.command("pull", cls=Command)

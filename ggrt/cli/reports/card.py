@@ -1,9 +1,9 @@
 """The Markdown that `ggrt doctor --bench` prints for a GPU. Each part is printed as soon as it is known."""
 
 from ggrt.cli import terminal
-from ggrt.cli.reports.markdown import table
 from ggrt.evaluate import card_bench
 from ggrt.evaluate.kernel_times import KernelTime
+from ggrt.formatting import table
 from ggrt.runtime.devices import TimedGpu
 
 _COLUMNS = "kernel", "tokens", "depth", "calls", "us each", "GB/s", "of copy", "TFLOP/s", "of tensor rate"

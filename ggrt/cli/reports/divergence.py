@@ -7,6 +7,7 @@ from ggrt.cli.reports.jobs import write_json
 from ggrt.evaluate.comparison import ComparisonJob
 from ggrt.evaluate.divergence import Divergence
 from ggrt.evaluate.statistics import Figure
+from ggrt.formatting import plus_minus
 from ggrt.jobs.job import Totals
 
 _DIVERGENCE_PERCENTS = (100, 99.9, 99, 95, 90, 50, 10, 5, 1, 0.1, 0)
@@ -75,10 +76,6 @@ def figures(found: Divergence) -> dict[str, object]:
         "delta_p_percentiles": by_percent(_DELTA_PERCENTS, found.delta_percentiles(_DELTA_PERCENTS)),
         "same_top": found.same_top._asdict(),
     }
-
-
-def plus_minus(figure: Figure, form: str, uncertainty_form: str | None = None) -> str:
-    return f"{figure.value:{form}} ± {figure.uncertainty:{uncertainty_form or form}}"
 
 
 def _row(found: Divergence) -> str:

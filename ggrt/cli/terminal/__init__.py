@@ -15,6 +15,7 @@ from typing import ClassVar
 
 from ggrt.cli.options.remedies import as_flag
 from ggrt.errors import GgrtError, Notice
+from ggrt.formatting import size as size
 from ggrt.printable import one_line as one_line
 from ggrt.printable import spelled
 from ggrt.storage import WriteError, is_stdout
@@ -133,10 +134,6 @@ def warning(message: str) -> None:
 
 def error(message: str | GgrtError) -> None:
     tell(f"error: {message if isinstance(message, str) else message.worded(as_flag)}")
-
-
-def size(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.2f} MiB"
 
 
 def status(message: str) -> None:

@@ -5,8 +5,9 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ggrt.cli.reports.compare import Comparison
+from ggrt.comparing.run import Comparison
 from ggrt.errors import InputError
+from ggrt.formats.naming import stem
 from ggrt.storage import FileKind, Output
 
 if TYPE_CHECKING:
@@ -20,11 +21,9 @@ _IMAGE = FileKind.starting_with("a plot", b"\x89PNG", b"<?xml", b"<svg", b"%PDF"
 def output_for(path: Path) -> Output:
     """Refuse now what would fail after the run, and return the output to claim."""
     if path.suffix.lower() not in _FORMATS:
-        raise InputError(
-            f"{path} names no kind of image that --plot draws", f"end it in {', '.join(_FORMATS)}"
-        )
+        raise InputError(f"{path} names no kind of image that ggrt draws", f"end it in {', '.join(_FORMATS)}")
     if importlib.util.find_spec("matplotlib") is None:
-        raise InputError("--plot needs matplotlib", "run `pip install '.[plot]'` in your clone of ggrt")
+        raise InputError("a plot needs matplotlib", "run `pip install '.[plot]'` in your clone of ggrt")
     return Output(path, _IMAGE)
 
 
@@ -53,7 +52,7 @@ def figure(comparison: Comparison) -> "Figure":
     axes = plot.subplots()
     axes.errorbar(sizes, means, uncertainties, fmt="o", capsize=3)
     for entry, size, mean in zip(entries, sizes, means, strict=True):
-        label = entry.type if types_differ else entry.name.removesuffix(".gguf")
+        label = entry.type if types_differ else stem(entry.name)
         axes.annotate(label, (size, mean), (7, 4), textcoords="offset points", parse_math=False)
     # A copy of the base has a divergence of 0, which a logarithmic axis has no place for.
     axes.set_yscale("log" if min(means) > 0 else "linear")
@@ -62,5 +61,7 @@ def figure(comparison: Comparison) -> "Figure":
     axes.set_xlabel(f"File size ({unit})")
     axes.set_ylabel("Mean KL divergence (nats; lower is better)")
     tokens = comparison.quants[0][1].tokens
-    axes.set_title(f"Against {comparison.base.name}, over {tokens:,} tokens", parse_math=False)
+    plot.suptitle(comparison.title, fontweight="bold", parse_math=False)
+    subtitle = f"Against {comparison.base.name}, over {tokens:,} tokens"
+    axes.set_title(subtitle, fontsize="medium", parse_math=False)
     return plot

@@ -1,0 +1,1 @@
+"""Measure quants against their base, and present the result as a table, a model card and a plot."""
