@@ -42,7 +42,7 @@ def locate_unquantized(model: str | Path, progress: Progress | None = None) -> P
     if not (path := original.earlier_answer()):
         repository = _latest(request.repository, lambda each: bool(_conversions_of(each) or _floats_of(each)))
         if _conversions_of(repository):
-            from ggrt.convert import exact_type
+            from ggrt.converting import exact_type
 
             exact = exact_type(_fetch_checkpoint(repository, progress))
             path = _converted(request._replace(quant=exact.name), repository, progress)
@@ -60,7 +60,7 @@ def locate_unquantized(model: str | Path, progress: Progress | None = None) -> P
 
 def fetch_checkpoint(name: str, progress: Progress | None = None) -> Path:
     """Return a folder that has the safetensors model, or the PEFT adapter, of `OWNER/NAME`."""
-    from ggrt.convert import adapter
+    from ggrt.converting import adapter
 
     def has_adapter(repository: Repository) -> bool:
         return adapter.CONFIG in repository.files and adapter.WEIGHTS in repository.files
@@ -98,7 +98,7 @@ def fetch_model(spec: str, progress: Progress | None = None, *, update: bool = F
 
 
 def _converted(request: ModelRequest, checkpoint: Repository, progress: Progress | None) -> Path:
-    from ggrt.convert import is_encoder
+    from ggrt.converting import is_encoder
 
     _check_writable(request.converted.parent)
     # An encoder is small, and its vectors are compared with those that the original has made.
@@ -130,7 +130,7 @@ def _conversions_of(repository: Repository) -> set[str]:
 
 def _has_all_weights(snapshot: Repository) -> bool:
     """Tell whether a checkpoint in the hub's cache has every shard that its index names."""
-    from ggrt.convert import shard_names
+    from ggrt.converting import shard_names
 
     try:
         return all(shard in snapshot.files for shard in shard_names(snapshot.folder))
@@ -140,7 +140,7 @@ def _has_all_weights(snapshot: Repository) -> bool:
 
 def _fetch_checkpoint(repository: Repository, progress: Progress | None) -> Path:
     """Fetch a checkpoint. What can be refused is refused before the weights are fetched."""
-    from ggrt.convert import check_folder, shard_names
+    from ggrt.converting import check_folder, shard_names
 
     folder = repository.folder
     for file in repository.files:
@@ -153,7 +153,7 @@ def _fetch_checkpoint(repository: Repository, progress: Progress | None) -> Path
 
 
 def _convert(repository: Repository, type_name: str, destination: Path, progress: Progress | None) -> None:
-    from ggrt.convert import OUTPUT_TYPES, convert_folder, exact_type
+    from ggrt.converting import OUTPUT_TYPES, convert_folder, exact_type
 
     folder, mix = _fetch_checkpoint(repository, progress), Mix[type_name]
     # Runs that start together take turns, and all but the first find the work done.
@@ -177,7 +177,7 @@ def _convert(repository: Repository, type_name: str, destination: Path, progress
 
 
 def _quantize(source: Path, output: Output, mix: Mix, progress: Progress | None) -> None:
-    from ggrt.convert.encoding import keeps_f16
+    from ggrt.converting.encoding import keeps_f16
     from ggrt.quantizing.choosing import types_of_mix
     from ggrt.quantizing.importance import UNIFORM
     from ggrt.quantizing.matrices import matrices_of

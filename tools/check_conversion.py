@@ -33,7 +33,7 @@ from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from ggrt.convert import convert_folder
+from ggrt.converting import convert_folder
 from ggrt.errors import GgrtError
 from ggrt.formats.blocks import TensorType
 from ggrt.storage import writing

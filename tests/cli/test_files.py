@@ -11,7 +11,7 @@ import pytest
 
 import ggrt_cuda
 from ggrt.cli.commands.convert import TYPE_NAMES
-from ggrt.convert import OUTPUT_TYPES
+from ggrt.converting import OUTPUT_TYPES
 from ggrt.formats.blocks import TensorType
 from ggrt.system import Cores, cpu_name
 from tests.cli.process import Terminal

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from ggrt.cli import run
-from ggrt.convert import convert_folder
+from ggrt.converting import convert_folder
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf
 from ggrt.runtime.header import Header

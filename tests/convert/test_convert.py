@@ -5,7 +5,7 @@ import gguf
 import numpy as np
 import pytest
 
-from ggrt.convert import OUTPUT_TYPES, convert_folder
+from ggrt.converting import OUTPUT_TYPES, convert_folder
 from ggrt.errors import InputError, ModelError
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf

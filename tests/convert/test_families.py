@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ggrt.convert import check_folder, convert_folder
-from ggrt.convert.families import FAMILIES
+from ggrt.converting import check_folder, convert_folder
+from ggrt.converting.families import FAMILIES
 from ggrt.errors import ModelError
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf

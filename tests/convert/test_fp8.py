@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ggrt.convert import convert_folder
+from ggrt.converting import convert_folder
 from ggrt.errors import ModelError
 from ggrt.formats.blocks import TensorType
 from tests.convert.checkpoints import CONFIG, random_weights, write_checkpoint

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from ggrt.convert import convert_folder
-from ggrt.convert.generation import read_sampling
+from ggrt.converting import convert_folder
+from ggrt.converting.generation import read_sampling
 from ggrt.formats.gguf_file import read_gguf
 from ggrt.tokenizer import load_tokenizer
 from tests.cli.process import oracle

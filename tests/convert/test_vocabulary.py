@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from ggrt.convert import check_folder, convert_folder
+from ggrt.converting import check_folder, convert_folder
 from ggrt.errors import ModelError
 from ggrt.formats.gguf_file import read_gguf
 from ggrt.tokenizer import load_tokenizer

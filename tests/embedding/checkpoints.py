@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggrt.convert import convert_folder
+from ggrt.converting import convert_folder
 from ggrt.formats.blocks import TensorType
 from tests.convert import checkpoints
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ggrt.arch.pooling import Pooling
-from ggrt.convert import convert_folder
+from ggrt.converting import convert_folder
 from ggrt.cpu.backend import CpuBackend
 from ggrt.embedding.embedder import prepare
 from ggrt.errors import ModelError

@@ -38,7 +38,7 @@ def command(
 ) -> None:
     """Make a GGUF from a folder with a safetensors model, or with a PEFT LoRA adapter."""
     at_most_one({"--base": base, "--base-model-id": base_model_id})
-    from ggrt.convert import adapter, convert_folder
+    from ggrt.converting import adapter, convert_folder
 
     is_adapter = bool(base or base_model_id) or adapter.is_adapter(folder)
     tensor_type = TensorType[(outtype or ("f32" if is_adapter else "q8_0")).upper()]

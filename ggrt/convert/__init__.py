@@ -1,7 +1,0 @@
-"""Make a GGUF from a Hugging Face checkpoint."""
-
-from ggrt.convert.checkpoint import shard_names
-from ggrt.convert.encoding import OUTPUT_TYPES
-from ggrt.convert.folder import check_folder, convert_folder, exact_type, is_encoder
-
-__all__ = ["OUTPUT_TYPES", "check_folder", "convert_folder", "exact_type", "is_encoder", "shard_names"]
