@@ -28,6 +28,10 @@ class WriteError(InputError):
     """An output could not be written."""
 
 
+class ClaimedError(WriteError):
+    """Another run is writing an output."""
+
+
 class FileKind(NamedTuple):
     """A kind of output. Only a file of the same kind, or an empty one, is ever replaced by it."""
 
@@ -177,7 +181,7 @@ class Output:
         try:
             held = filelock.FileLock(path, thread_local=False).acquire(self._wait)
         except filelock.Timeout:
-            raise WriteError(
+            raise ClaimedError(
                 f"another run is writing {self.path}", "wait for it, or name another output"
             ) from None
         with held:

@@ -21,6 +21,8 @@ def pytest_configure(config):
     for number in signal.Signals:
         if number.name in ("SIGINT", "SIGHUP") and signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+    # No test may see or change the user's own chats.
+    os.environ["GGRT_DATA"] = str(config.rootpath / ".pytest_cache" / "data")
     # Compiled kernels are worth keeping between runs, but not among the user's own.
     if not os.environ.get("GGRT_CACHE"):
         os.environ["GGRT_CACHE"] = str(config.rootpath / ".pytest_cache" / "ggrt")

@@ -6,10 +6,9 @@ from collections import abc
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ggrt.chat.prompt import with_answer_opened
+from ggrt.chat.prompt import ChatPrompt, ChatRequest, prepare
 from ggrt.chat.reasoning import mark_reasoning
-from ggrt.chat.template import ChatTemplate, Message
-from ggrt.chat.trust import Parts
+from ggrt.chat.template import ChatTemplate
 from ggrt.errors import ContextFullError, InputError, larger
 from ggrt.generate.generator import Generator
 from ggrt.generate.request import Finish
@@ -28,6 +27,13 @@ _log = logging.getLogger("ggrt")
 class Turn(NamedTuple):
     question: str
     reply: str
+
+
+def messages_of(system: str | None, turns: Iterable[Turn]) -> list[dict[str, str]]:
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    for question, reply in turns:
+        messages += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+    return messages
 
 
 class Conversation:
@@ -51,14 +57,14 @@ class Conversation:
         Turns that begin in the first `keep` tokens, or with -1 the first turn, are the last to be dropped.
         With None, no turn is dropped.
         """
-        self.system = system
+        self.system, self.reasoning = system, reasoning
         self.turns: list[Turn] = []
         self.dropped = range(0)  # the turns that the model no longer sees
         self._dropped_before: dict[int, range] = {}  # each turn, so that taking it back costs no others
         self._generator = generator
         self._template = template
         self._stops = [*stops] if generator.sampling.constrained else [*stops, *template.stops]
-        self._keep, self._reasoning = keep, reasoning
+        self._keep = keep
 
     def restart(self, turns: Iterable[Turn] = ()) -> None:
         self.turns, self.dropped = list(turns), range(0)
@@ -100,6 +106,10 @@ class Conversation:
     def prompt_for(self, question: str) -> list[int]:
         return self._prompt(self.dropped, question)
 
+    def least_tokens(self, question: str) -> int:
+        """Count the tokens of a question's prompt once every turn has been dropped."""
+        return len(self._prompt(range(len(self.turns)), question))
+
     def _reply_pieces(self, question: str, max_tokens: int | None) -> Iterator[Piece]:
         self._generator.check_length(self.system or "", "the system message")
         self._generator.check_length(question, "this message")
@@ -128,7 +138,7 @@ class Conversation:
         context, count = self._generator.context, len(self.turns)
         if (prompt := self._within(context - len(said), self.dropped, question)) is not None:
             return [*prompt, *said]
-        if (alone := len(self._prompt(range(count), question))) > context:
+        if (alone := self.least_tokens(question)) > context:
             raise ContextFullError(
                 f"this message makes a prompt of {alone} tokens, and the context holds {context}",
                 "shorten it or the system message" if self.system else "shorten it",
@@ -163,22 +173,16 @@ class Conversation:
 
     def _within(self, most: int, dropped: range, question: str) -> list[int] | None:
         """Return the prompt, or None if it has over `most` tokens. A loaded history can be of any length."""
-        parts = self._render(dropped, question)
-        if self._generator.tokenizer.far_exceeds("".join(text for text, _ in parts), most):
+        try:
+            prompt = self._prepared(dropped, question, max(most, 1)).tokens
+        except ContextFullError:
             return None
-        prompt = self._generator.encode(parts)
         return prompt if len(prompt) <= most else None
 
     def _prompt(self, dropped: range, question: str) -> list[int]:
-        return self._generator.encode(self._render(dropped, question))
+        return self._prepared(dropped, question).tokens
 
-    def _render(self, dropped: range, question: str) -> Parts:
-        messages = [] if self.system is None else [Message("system", self.system)]
-        for turn in self.turns[: dropped.start] + self.turns[dropped.stop :]:
-            messages += [Message("user", turn.question), Message("assistant", turn.reply)]
-        messages.append(Message("user", question))
-        tokenizer = self._generator.tokenizer
-        prompt = self._template.render(messages, tokenizer, reasoning=self._reasoning)
-        if self._generator.sampling.constrained and not self._reasoning:
-            return with_answer_opened(prompt, self._template, tokenizer)
-        return prompt
+    def _prepared(self, dropped: range, question: str, most: int | None = None) -> ChatPrompt:
+        messages = messages_of(self.system, self.turns[: dropped.start] + self.turns[dropped.stop :])
+        request = ChatRequest([*messages, {"role": "user", "content": question}], reasoning=self.reasoning)
+        return prepare(request, self._template, self._generator.tokenizer, self._generator.sampling, most)

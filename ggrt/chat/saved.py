@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ggrt.chat.conversation import Turn
+from ggrt.chat.conversation import Turn, messages_of
 from ggrt.errors import InputError
 from ggrt.storage import FileKind, Output
 
@@ -20,15 +20,19 @@ class SavedChat(NamedTuple):
 
 def save_chat(path: Path, chat: SavedChat, earlier: Collection[SavedChat] = ()) -> None:
     """Write a chat. It replaces only its own beginning, or an `earlier` state of its conversation."""
-    messages = [] if chat.system is None else [{"role": "system", "content": chat.system}]
-    for question, reply in chat.turns:
-        messages += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
-    text = json.dumps({VERSION_KEY: VERSION, "messages": messages}, ensure_ascii=False, indent=1)
     with Output(path, FileKind("a saved chat", _is_saved_chat)) as output, output.open() as file:
         if output.replaces_a_file:
             _check_replaceable(path, chat, earlier)
-        # A byte that was not UTF-8 is a lone surrogate here, and Python's escape for one is JSON's too.
-        file.write(f"{text}\n".encode("utf-8", "backslashreplace"))
+        file.write(chat_bytes(chat))
+
+
+def chat_bytes(chat: SavedChat, **more: object) -> bytes:
+    """Return a chat's file. A reader passes over any `more` fields that it does not know."""
+    text = json.dumps(
+        {VERSION_KEY: VERSION, **more, "messages": messages_of(*chat)}, ensure_ascii=False, indent=1
+    )
+    # A byte that was not UTF-8 is a lone surrogate here, and Python's escape for one is JSON's too.
+    return f"{text}\n".encode("utf-8", "backslashreplace")
 
 
 def parse_chat(text: str, name: str) -> SavedChat:

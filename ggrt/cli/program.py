@@ -14,6 +14,7 @@ from ggrt.cli import terminal
 from ggrt.cli.commands import (
     bench,
     chat,
+    chats,
     compare,
     convert,
     doctor,
@@ -54,6 +55,7 @@ def program() -> None:
 for module in (
     main,
     chat,
+    chats,
     serve,
     embed,
     perplexity,

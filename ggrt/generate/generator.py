@@ -35,9 +35,8 @@ class Generator:
         `cache` serves the first prompt. `watch` is told the tokens of each prompt that are new.
         """
         self.runner, self.context, self.sequence = runner, runner.context, runner.open()
-        self.sampling = sampling
         self.tokenizer = tokenizer or runner.model.header.tokenizer
-        self.sampler = Sampler(sampling, self.tokenizer)
+        self.sample_with(sampling)
         self.timings = Timings()
         self.finish: Finish | None = None  # why the last generation ended, if it ran to its end
         self.ending: int | None = None  # the token that it ended with, for Finish.END
@@ -46,6 +45,10 @@ class Generator:
         self._logprobs = 0 if probabilities else None
         self._logprob: float | None = None  # of the latest token
         self._history: list[int] = []  # for penalties, which also count tokens that a shift has dropped
+
+    def sample_with(self, sampling: Sampling) -> None:
+        """Use these settings from the next generation on."""
+        self.sampling, self.sampler = sampling, Sampler(sampling, self.tokenizer)
 
     def encode(self, parts: Iterable[tuple[str | bytes, bool]]) -> list[int]:
         return text.encode_prompt(self.tokenizer, parts)

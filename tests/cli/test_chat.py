@@ -8,7 +8,7 @@ import pytest
 
 from ggrt.chat.named_templates import FORMATS
 from ggrt.chat.template import ChatTemplate, Message
-from ggrt.cli.actions.chatting import COMMANDS
+from ggrt.cli.actions.slash_commands import COMMANDS
 from tests import scripted
 from tests.cli.process import Screen, Terminal, oracle
 from tests.tiny.builder import TinyModel
@@ -69,7 +69,7 @@ def test_a_file_is_read_into_the_next_message_and_a_space_sends_a_command_as_tex
     (tmp_path / "notes").write_text("a\r\nb\r\n", "utf-16")
     chat("/read notes", "one\\", "two", " /help", "/usr/bin/ is where?", "http://a/", "/save out")
     sent = [text for role, text in messages(tmp_path / "out") if role == "user"]
-    assert sent == ["a\nb\n\none\ntwo", "/help", "/usr/bin/ is where?", "http://a/"]
+    assert sent == ["File: notes\n```\na\nb\n```\n\none\ntwo", "/help", "/usr/bin/ is where?", "http://a/"]
 
 
 def test_help_and_stats_stay_off_stdout(chat):

@@ -37,6 +37,11 @@ class ModelSource:
 
         return self.hub_name is not None or is_hub_name(self.name or "")
 
+    @property
+    def name_anywhere(self) -> str:
+        """A name that leads to the same model from any folder."""
+        return self.name if self.name and self.is_on_hub else str(self.locate().absolute())
+
     def locate(self) -> Path:
         """Return the model's file, fetching it first if need be."""
         if self.name is None:

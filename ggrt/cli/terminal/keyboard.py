@@ -1,10 +1,12 @@
 """Read what the user sends, from a terminal or a pipe, with llama.cpp's line endings."""
 
 import io
+import re
 import select
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple, Self, cast
 
 from ggrt.cli import terminal
@@ -14,13 +16,23 @@ from ggrt.datasets.text import read_lines
 
 STDIN = "standard input"
 
+_QUOTES = '"""'
+# Quotes open a message, or a command's text. Those that close again within their line are ordinary text.
+_OPENING = re.compile(f"(?:/[a-z]+ (?:system )?)?{_QUOTES}(?![^\\n]*{_QUOTES})")
+
 
 class Endings(NamedTuple):
     multiline: bool  # swaps the meanings of a final backslash and of none
     slash: bool  # whether a final slash sends the text without a newline, or is text
+    quotes: bool = False  # whether lines between triple quotes make one text
 
-    def read(self, line: str) -> tuple[str, bool]:
+    def opens_quotes(self, text: str) -> bool:
+        return self.quotes and _OPENING.match(text) is not None
+
+    def read(self, line: str, *, quoted: bool = False) -> tuple[str, bool]:
         """Return the text that a line stands for, and whether it is the last."""
+        if quoted:
+            return line + "\n", line.rstrip().endswith(_QUOTES)
         if line.endswith("\\"):
             return line[:-1] + "\n", self.multiline
         if line.endswith("/") and self.slash:
@@ -28,11 +40,25 @@ class Endings(NamedTuple):
         return line + "\n", not self.multiline
 
 
+def unquoted(text: str) -> str:
+    """Take off the triple quotes around a text, with the line ends just inside them."""
+    inner = text.rstrip()
+    if inner.startswith(_QUOTES) and inner[3:].endswith(_QUOTES):
+        return inner[3:-3].removeprefix("\n").removesuffix("\n")
+    return text
+
+
 class Keyboard:
     """Reads the user's texts. Inside its block, Ctrl-C at a terminal ends only what `interrupted` runs."""
 
     def __init__(
-        self, endings: Endings, *, simple: bool, coloured: bool, commands: Collection[str] = ()
+        self,
+        endings: Endings,
+        *,
+        simple: bool,
+        coloured: bool,
+        commands: Collection[str] = (),
+        history: Path | None = None,
     ) -> None:
         """Set up the input. A line that is one of the `commands` is sent at once, whatever the endings."""
         self.attended = sys.stdin.isatty()
@@ -44,7 +70,7 @@ class Keyboard:
         if self.attended and on_screen and not simple and terminal.understands_escapes():
             from ggrt.cli.terminal.line_editor import LineEditor
 
-            self._edit = LineEditor(self._read_ending, coloured, self._commands).read
+            self._edit = LineEditor(self._read_ending, coloured, self._commands, history).read
 
     def read(self, prompt: str = "") -> str | None:
         """Read one text, with the newline that ended it if there was one. Return None at the end of input."""
@@ -85,15 +111,19 @@ class Keyboard:
         self._cleanup.close()
 
     def _read_ending(self, line: str) -> tuple[str, bool]:
+        """Read the first line of a text, or all that the editor holds."""
+        if self._endings.opens_quotes(line):
+            return line + "\n", self._endings.read(line.partition("\n")[2], quoted=True)[1]
         text, last = self._endings.read(line)
         is_command = line.partition(" ")[0] in self._commands and "\n" not in line
         return text, last or (is_command and not line.endswith("\\"))
 
     def _read_lines(self, prompt: str) -> str:
         text, last = self._read_ending(self._read_line(prompt))
+        quoted = self._endings.opens_quotes(text)
         while not last:
             try:
-                more, last = self._endings.read(self._read_line(" " * len(prompt)))
+                more, last = self._endings.read(self._read_line(" " * len(prompt)), quoted=quoted)
             except EOFError:
                 break
             text += more

@@ -3,10 +3,13 @@
 import gc
 import sys
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
+from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
@@ -14,13 +17,18 @@ from prompt_toolkit.styles import Style
 from prompt_toolkit.utils import get_cwidth
 
 _TAB_STOP = 8
+_TAKING_PATHS = "/read", "/save", "/load", "/model"
 
 
 class LineEditor:
-    """Edits lines with prompt_toolkit. The history is never saved, since nobody asked for that."""
+    """Edits lines with prompt_toolkit. The history is stored only if it is given a file."""
 
     def __init__(
-        self, read_ending: Callable[[str], tuple[str, bool]], coloured: bool, commands: Collection[str]
+        self,
+        read_ending: Callable[[str], tuple[str, bool]],
+        coloured: bool,
+        commands: Collection[str],
+        history: Path | None,
     ) -> None:
         self._read_ending = read_ending
         self._output = create_output(sys.stdout if sys.stdout.isatty() else sys.stderr)
@@ -31,6 +39,7 @@ class LineEditor:
         keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
         self._session: PromptSession[str] = PromptSession(
             multiline=True,
+            history=_History(history) if history else None,
             key_bindings=keys,
             completer=_Commands(commands),
             complete_style=CompleteStyle.READLINE_LIKE,
@@ -63,12 +72,22 @@ class LineEditor:
             buffer.insert_text("\n")
 
 
+class _History(FileHistory):
+    def store_string(self, string: str) -> None:
+        with suppress(OSError, UnicodeError):  # a full disk must not cost the message
+            super().store_string(string)
+
+
 class _Commands(Completer):
     def __init__(self, commands: Collection[str]) -> None:
         self._commands = commands
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         typed = document.text_before_cursor
+        command, space, paths = typed.partition(" ")
+        if space and command in _TAKING_PATHS and command in self._commands:
+            last = Document(paths.rpartition(" ")[2])
+            yield from PathCompleter(expanduser=True).get_completions(last, complete_event)
         for name in self._commands if typed else ():
             if name.startswith(typed):
                 yield Completion(name, -len(typed))
