@@ -64,9 +64,10 @@ class KeptChat:
     def write(self, kept: Kept) -> None:
         """Replace the file in one step, once the new one is on the disk."""
         fields = kept._asdict() | {"dropped": [kept.dropped.start, kept.dropped.stop]}
+        del fields["chat"]
         make_private(self._path)
         with self._output.open() as file:
-            file.write(chat_bytes(fields.pop("chat"), resume=fields))
+            file.write(chat_bytes(kept.chat, resume=fields))
 
     def delete(self) -> int:
         """Delete the chat, its cache and what a kill left of a new one. Return the bytes that this frees."""

@@ -46,7 +46,7 @@ def setting_phrases(talk: Talk, sampling: Sampling) -> Iterator[str]:
     for name, option in _options().items():
         if name in _ALWAYS_SHOWN or values[name] != getattr(Sampling, name):
             flag = next(flag for flag in option.opts if flag.startswith("--"))
-            yield f"{flag[2:]} {';'.join(values[name]) if name == 'samplers' else values[name]}"
+            yield f"{flag[2:]} {';'.join(sampling.samplers) if name == 'samplers' else values[name]}"
 
 
 def _options() -> dict[str, click.Parameter]:

@@ -104,6 +104,9 @@ def talk_options(*, conversation: bool | None, help: str) -> Decorator:
         def gather(settings: Settings, drafts: DraftFlags, **groups: Any) -> Any:
             return callback(talk=Talk(settings=drafts.applied(settings), **groups))
 
-        return functools.reduce(lambda inner, option: option(inner), reversed(options), gather)
+        decorated: Callback = gather
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
 
     return decorate

@@ -34,7 +34,7 @@ class Highlighter:
                 text.stylize(_THEME.get_style_for_token(kind), max(start, 0), end)
                 kinds.append(kind)
             start = end
-        starts_as_code = bool(kinds) and (kinds[0] in Keyword or kinds[0] in Name)
+        starts_as_code = bool(kinds) and kinds[0][:1] in (Keyword, Name)
         if len(self._context) > (_USUAL_CONTEXT if starts_as_code else _MOST_CONTEXT):
             self._context = f"{line}\n"
         return text
