@@ -8,8 +8,8 @@ import click
 
 from ggrt.cli import terminal
 from ggrt.cli.options.parsing import Command
-from ggrt.cli.reports.markdown import table
 from ggrt.errors import InputError
+from ggrt.formatting import table
 from ggrt.printable import excerpt, one_line
 
 
