@@ -182,7 +182,8 @@ def _quantize(source: Path, output: Output, mix: Mix, progress: Progress | None)
     from ggrt.quantizing.importance import UNIFORM
     from ggrt.quantizing.matrices import matrices_of
     from ggrt.quantizing.recipe import Recipe
-    from ggrt.quantizing.writing import Quant, write_quants
+    from ggrt.quantizing.slabs import Quant
+    from ggrt.quantizing.writing import write_quants
     from ggrt.runtime.header import Header
 
     model = Header.read(source, any_kind=True)

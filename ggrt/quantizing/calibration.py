@@ -1,19 +1,32 @@
-"""The text that a model's rounding is calibrated on."""
+"""The text that a model's rounding is calibrated on, and the plan for running the model over it."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ggrt.calibration.sampled import USUAL_SAMPLES, sample_texts
+from ggrt.evaluate.texts import bos_of, tokens_of
+from ggrt.evaluate.windows import Windows
+from ggrt.formats.imatrix import base_name
 from ggrt.formats.metadata import MetadataValue
+from ggrt.jobs.resuming import Progress, ignore
+from ggrt.quantizing.matrices import Matrix
+from ggrt.quantizing.moments.stages import Stages, plan_stages
+from ggrt.quantizing.request import ALL_CHUNKS, QuantizeRequest
+from ggrt.quantizing.workers import thread_count
 from ggrt.runtime.header import Header
 from ggrt.runtime.settings import Settings
+from ggrt.scheduler.work import check_positions
 
 KEY_PREFIX = "quantize.calibration."
 METHOD = "second moments"
+SAMPLED = "sampled by the model"  # in place of a dataset's name
+USUAL_TOKENS = 65_536  # at most, of a text
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +35,36 @@ class Calibration:
     chunks: Sequence[NDArray[np.int32]]  # each runs from position 0
     datasets: Sequence[str]  # their names, without folders
     settings: Settings
+    stages: Stages
+    unsampled: int = 0  # texts that the model has yet to sample
+
+    @classmethod
+    def of(cls, model: Header, matrices: Sequence[Matrix], request: QuantizeRequest) -> Self:
+        """Read the request's text, and refuse what cannot run. This is quick, and samples nothing yet."""
+        settings = Settings(threads=request.threads, memory=request.memory, gpus=request.gpus)
+        context = request.context or model.hyperparameters.trained_context
+        check_positions(model.graph, context)
+        chunks = _chunks_of(model, request, context) if request.corpus.names else []
+        datasets, samples = [base_name(name) for name in request.corpus.names], 0
+        if request.sample_text:
+            datasets.append(SAMPLED)
+            samples = USUAL_SAMPLES if request.chunks in (None, ALL_CHUNKS) else request.chunks
+        else:
+            context = len(chunks[0])
+        model.note_context(context)
+        stages = plan_stages(model.graph, matrices, context, settings, thread_count(request.threads))
+        return cls(model, chunks, datasets, settings, stages, samples)
+
+    def sampled(self, on_progress: Callable[[Progress], None] = ignore) -> Self:
+        """Return the calibration with the texts that the model is to sample among its chunks."""
+        if not self.unsampled:
+            return self
+        texts = sample_texts(self.model, self.settings, self.stages.work.context, self.unsampled, on_progress)
+        return replace(self, chunks=[*self.chunks, *texts], unsampled=0)
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.chunks))
 
     @cached_property
     def keys(self) -> dict[str, MetadataValue]:
@@ -30,8 +73,21 @@ class Calibration:
         keys: dict[str, MetadataValue] = {
             "method": METHOD,
             "datasets": list(self.datasets),
-            "digest": hashlib.sha256(np.concatenate([sizes, *self.chunks], dtype="<i4")).hexdigest(),
-            "tokens": sum(sizes),
-            "chunks": len(sizes),
+            "digest": hashlib.sha256(np.concatenate([sizes, *self.chunks]).astype("<i4").data).hexdigest(),
+            "tokens": self.tokens,
+            "chunks": len(self.chunks),
         }
         return {KEY_PREFIX + key: value for key, value in keys.items()}
+
+
+def _chunks_of(model: Header, request: QuantizeRequest, context: int) -> list[NDArray[np.int32]]:
+    """Take chunks at even steps, so that all parts of the text count, and frame each as the model wants."""
+    tokens = tokens_of(model, request.corpus, parse_special=request.parse_special)
+    whole = Windows.halves(tokens, context, None, None)
+    count = min(len(whole), request.chunks or max(1, USUAL_TOKENS // whole.size))
+    chunks = whole.tokens[np.arange(count) * len(whole) // count]
+    if (bos := bos_of(model)) is not None:
+        chunks[:, 0] = bos
+    if model.tokenizer.add_eos and model.tokenizer.eos is not None:
+        chunks[:, -1] = model.tokenizer.eos
+    return list(chunks)

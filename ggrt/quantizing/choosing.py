@@ -33,7 +33,7 @@ class Overrides:
 
     output_type: TensorType | None = None
     embedding_type: TensorType | None = None
-    rules: tuple[TypeRule, ...] = ()  # the first that finds a matrix decides
+    type_rules: tuple[TypeRule, ...] = ()  # the first that finds a matrix decides
     leave_output: bool = False
 
     def pinned(self, matrices: Sequence["Matrix"]) -> Types:
@@ -45,7 +45,7 @@ class Overrides:
                     f"{matrix.name} is {matrix.type.name}, and ggrt does not make {kind.name}",
                     f"choose one of {', '.join(each.name for each in WRITTEN_TYPES)}",
                 )
-        for rule in self.rules:
+        for rule in self.type_rules:
             if not (found := list(filter(rule.finds, matrices))):
                 raise InputError(
                     f"--tensor-type {rule.pattern.pattern!r:.60} finds no matrix that can be quantized",
@@ -60,7 +60,7 @@ class Overrides:
         return _fitted(wanted)
 
     def _type_of(self, matrix: "Matrix") -> TensorType | None:
-        ruled = next((rule.type for rule in self.rules if rule.finds(matrix)), None)
+        ruled = next((rule.type for rule in self.type_rules if rule.finds(matrix)), None)
         if matrix.kind == "per_layer_token_embd":
             return ruled or self.embedding_type
         if matrix.kind == "token_embd" and self.embedding_type:

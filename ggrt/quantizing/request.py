@@ -9,8 +9,10 @@ from ggrt.datasets.corpus import Corpus
 from ggrt.errors import InputError
 from ggrt.quantizing.choosing import Overrides
 from ggrt.quantizing.mixes import Mix
+from ggrt.runtime.devices import GpuSettings
 from ggrt.runtime.settings import Scalar
 
+ALL_CHUNKS = 2**31 - 1
 _UNITS = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6, "KiB": 2**10, "KB": 10**3}
 
 
@@ -74,13 +76,19 @@ class QuantizeRequest:
     split_size: int | None = None
     # The text, and how the model runs over it
     corpus: Corpus = field(default_factory=Corpus)
+    sample_text: bool = False  # whether the model samples text of its own, too
     context: int = 512
     chunks: int | None = None
     parse_special: bool = False
     memory: int | None = None
+    gpus: GpuSettings = field(default_factory=GpuSettings)
     # Targets
     head_bits: int | None = None
     measurements: Path | None = None
+
+    @property
+    def has_text(self) -> bool:
+        return self.sample_text or bool(self.corpus.names)
 
     @property
     def split(self) -> Split:

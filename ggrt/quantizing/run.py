@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ggrt.errors import InputError
 from ggrt.jobs.resuming import Progress, ignore
 from ggrt.quantizing import sharding
+from ggrt.quantizing.calibration import Calibration
 from ggrt.quantizing.choosing import refuse_requantizing, types_of_mix
 from ggrt.quantizing.editing import read_edited
 from ggrt.quantizing.importance import UNIFORM, Importance
@@ -22,9 +23,10 @@ from ggrt.quantizing.mixes import Mix
 from ggrt.quantizing.outputs import Outputs
 from ggrt.quantizing.recipe import Change, Recipe
 from ggrt.quantizing.request import Destination, Goal, QuantizeRequest, Target
+from ggrt.quantizing.slabs import Quant
 from ggrt.quantizing.targets import Allowance, Candidates, candidates_of
 from ggrt.quantizing.workers import Workers
-from ggrt.quantizing.writing import Quant, write_quants
+from ggrt.quantizing.writing import write_quants
 from ggrt.runtime.header import Header
 
 
@@ -55,6 +57,10 @@ def quantize(
     model = read_edited(path, dict(request.keys))
     if targets:
         _refuse_unmeasurable(model)
+    elif request.imatrix and request.has_text:
+        raise InputError(
+            "a calibration text tells all that an imatrix does, and more", "give only one of them"
+        )
     inputs = [*model.file.paths, *request.corpus.paths, *filter(None, [request.imatrix])]
     outputs = Outputs(destination, model.file, goals, request.split, inputs)
     for (whole,) in (outputs.paths(goal, 1) for goal in goals):
@@ -64,7 +70,7 @@ def quantize(
             )
 
     with nullcontext() if request.dry_run else outputs:
-        planner = _Planner(model, request, listener)
+        planner = _Planner(model, request, listener, calibrates=not targets)
         recipes: dict[Goal, Recipe] = {
             goal: planner.named(goal) for goal in goals if not isinstance(goal, Target)
         }
@@ -78,6 +84,8 @@ def quantize(
             for target, spent in zip(targets, planner.spend(list(allowances.values())), strict=True):
                 recipes[target], divergences[target] = spent
 
+        if not request.dry_run:
+            recipes = {goal: replace(each, calibration=planner.calibration) for goal, each in recipes.items()}
         listener.on_recipes([recipes[goal] for goal in goals])
         if not request.dry_run:
             write_quants(
@@ -96,7 +104,7 @@ def quantize(
 class _Planner:
     """Makes the recipes of one run."""
 
-    def __init__(self, model: Header, request: QuantizeRequest, listener: Listener) -> None:
+    def __init__(self, model: Header, request: QuantizeRequest, listener: Listener, calibrates: bool) -> None:
         self._model, self._request, self._listener = model, request, listener
         self._matrices = matrices_of(model)
         importance = Importance.read(request.imatrix, model, self._matrices) if request.imatrix else UNIFORM
@@ -104,15 +112,22 @@ class _Planner:
         if not request.allow_requantize:
             refuse_requantizing(self._pinned)
         unchanged = {matrix: matrix.type for matrix in self._matrices}
+        planned = Calibration.of(model, self._matrices, request) if request.has_text and calibrates else None
         self._copy = Recipe(
-            model.file, unchanged, None, importance, keys=dict(request.keys), split=request.split
+            model.file, unchanged, None, importance, planned, dict(request.keys), request.split
         )
+
+    @cached_property
+    def calibration(self) -> Calibration | None:
+        """The calibration with all of its text. Sampling takes minutes, so ask after all refusals."""
+        planned = self._copy.calibration
+        return planned and planned.sampled(partial(self._listener.on_chunks, "sampling"))
 
     def named(self, mix: Mix | None) -> Recipe:
         if mix is None:
             return self._copy
         request, free = self._request, [matrix for matrix in self._matrices if matrix not in self._pinned]
-        calibrated = request.imatrix is not None
+        calibrated = request.imatrix is not None or request.has_text
         types = types_of_mix(mix, self._model.hyperparameters, free, calibrated=calibrated, pure=request.pure)
         if not request.allow_requantize:
             refuse_requantizing(types)

@@ -2,9 +2,10 @@
 
 import math
 import os
-from collections import Counter
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,12 +13,19 @@ import numpy as np
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import Tensor
 from ggrt.quantizing.encoders import Encoded, encode
-from ggrt.quantizing.matrices import checked_rows, slab_rows
+from ggrt.quantizing.matrices import Matrix, checked_rows, slab_rows
 from ggrt.quantizing.recipe import Change, Recipe
+from ggrt.quantizing.rounding import Factored, calibrated_slab_rows, encode_calibrated
 from ggrt.quantizing.workers import Workers
+from ggrt.storage import Output
 
-# Is given a tensor's error: its root mean square, weighted by importance, over the weights'.
+# Is given a tensor's error: the root mean square of the change in its products, over that of the products.
 OnTensor: TypeAlias = Callable[[Recipe, Change, float], None]
+
+
+class Quant(NamedTuple):
+    recipe: Recipe
+    outputs: Sequence[Output]  # one for each of its layouts, and entered
 
 
 class Slab(NamedTuple):
@@ -26,6 +34,31 @@ class Slab(NamedTuple):
     tensor: Tensor
     expert: int
     rows: range
+    factored: Factored | None = None  # the moments of their input, for calibrated rounding
+
+
+class Written(NamedTuple):
+    """What one quant has of a tensor."""
+
+    size: int = 0
+    checksum: int = 0  # the CRC-32 of its bytes
+    error: float = 0.0
+    energy: float = 0.0
+
+    def plus(self, slab: Encoded) -> "Written":
+        checksum = zlib.crc32(slab.data.data, self.checksum)
+        return Written(
+            self.size + slab.data.size, checksum, self.error + slab.error, self.energy + slab.energy
+        )
+
+
+Finished: TypeAlias = dict[str, list[Written]]  # by a tensor's name, for each quant
+
+
+def calibrated_slabs(matrix: Matrix, expert: int, factored: Factored) -> Iterator[Slab]:
+    tensor, top = matrix.locate(expert)
+    for rows in _cut(top, matrix.rows, calibrated_slab_rows(matrix.columns)):
+        yield Slab(tensor, expert, rows, factored)
 
 
 class Sink:
@@ -48,7 +81,10 @@ class Sink:
 
 
 class SlabWriter:
-    """Writes the tensors of recipes that have one source. `sinks` has one for each layout of each recipe."""
+    """Writes the tensors of recipes that have one source. `sinks` has one for each layout of each recipe.
+
+    A tensor's slabs must come in order, but those of several tensors may be mixed.
+    """
 
     def __init__(
         self,
@@ -62,8 +98,8 @@ class SlabWriter:
         self._changes = {
             changes[0].source.name: changes for changes in zip(*(r.changes for r in recipes), strict=True)
         }
-        self._rows_done: Counter[str] = Counter()
-        self._sums = {name: np.zeros((len(recipes), 2)) for name in self._changes}  # of errors and energies
+        self._written = {name: [Written()] * len(recipes) for name in self._changes}
+        self.finished: Finished = {}
 
     def write_headers(self) -> int:
         """Start the files, and return the bytes written."""
@@ -72,44 +108,40 @@ class SlabWriter:
                 sink.write(0, layout.header)
         return sum(len(layout.header) for recipe in self._recipes for layout in recipe.layouts)
 
+    def restore(self, finished: Finished) -> None:
+        """Count and report the tensors that an earlier run has put in the files."""
+        for name, written in finished.items():
+            self._written[name] = written
+            self._finish(self._source.tensors[name])
+
     def slabs_of(self, tensor: Tensor) -> Iterator[Slab]:
-        total, step = math.prod(tensor.shape[:-1]), slab_rows(tensor)
+        """Cut a tensor that is copied, or rounded without moments."""
+        total = math.prod(tensor.shape[:-1])
         matrix = next((change.matrix for change in self._changes[tensor.name] if change.matrix), None)
         height, first_expert = (matrix.rows, matrix.tensors.index(tensor)) if matrix else (total, 0)
         for expert, top in enumerate(range(0, total, height), first_expert):
-            for start in range(top, top + height, step):
-                yield Slab(tensor, expert, range(start, min(start + step, top + height)))
+            for rows in _cut(top, height, slab_rows(tensor)):
+                yield Slab(tensor, expert, rows)
 
-    def write(self, slabs: Iterable[Slab]) -> Iterator[int]:
-        """Encode and write slabs, and yield the bytes that each added."""
+    def write(self, slabs: Iterable[Slab]) -> Iterator[tuple[Slab, int]]:
+        """Encode and write slabs, and yield each with the bytes that it added."""
         for slab, results in self._workers.map(lambda slab: (slab, self._encode(slab)), slabs):
-            tensor, added = slab.tensor, 0
-            self._sums[tensor.name] += [(encoded.error, encoded.energy) for encoded in results]
+            tensor, written = slab.tensor, self._written[slab.tensor.name]
             for index, encoded in enumerate(results):
                 file, start = self._recipes[index].places[tensor.name]
-                row_bytes = encoded.data.size // len(slab.rows)
-                self._sinks[index][file].write(start + slab.rows.start * row_bytes, encoded.data.data)
-                added += encoded.data.size
-            self._rows_done[tensor.name] += len(slab.rows)
-            if self._rows_done[tensor.name] == math.prod(tensor.shape[:-1]):
-                added += self._finish(tensor)
-            yield added
+                self._sinks[index][file].write(start + written[index].size, encoded.data.data)
+                written[index] = written[index].plus(encoded)
+            _stored(slab).release_pages()
+            is_last = slab.rows.stop == math.prod(tensor.shape[:-1])
+            yield slab, sum(each.data.size for each in results) + (self._finish(tensor) if is_last else 0)
 
     def _encode(self, slab: Slab) -> list[Encoded]:
         """Return the slab as each recipe has it."""
-        tensor, expert, rows = slab
-        made: dict[tuple[TensorType, int], Encoded] = {}
+        made: dict[tuple[TensorType, int | None], Encoded] = {}
         results = []
-        for recipe, (_, result, matrix) in zip(self._recipes, self._changes[tensor.name], strict=True):
-            if (key := (result.type, id(recipe.importance))) not in made:
-                values = checked_rows(
-                    self._source.path, tensor, np.arange(rows.start, rows.stop), result.type
-                )
-                if matrix and result.type is not tensor.type:
-                    made[key] = encode(values, result.type, recipe.importance.of(matrix, expert))
-                else:
-                    size = tensor.type.row_bytes(tensor.shape[-1])
-                    made[key] = Encoded(tensor.data[rows.start * size : rows.stop * size], 0.0, 0.0)
+        for recipe, change in zip(self._recipes, self._changes[slab.tensor.name], strict=True):
+            if (key := (change.result.type, None if slab.factored else id(recipe.importance))) not in made:
+                made[key] = _encoded(recipe, change, slab)
             results.append(made[key])
         return results
 
@@ -117,13 +149,37 @@ class SlabWriter:
         """Pad a tensor that is whole, report it, and return the bytes of padding."""
         self._source.check_unchanged()
         tensor.release_pages()
-        added = 0
-        for index, (recipe, change) in enumerate(zip(self._recipes, self._changes[tensor.name], strict=True)):
-            (file, start), size = recipe.places[tensor.name], change.result.size
-            sink, padding = self._sinks[index][file], recipe.layouts[file].padding(size)
-            sink.write(start + size, padding)
-            sink.start_writeback(start, size)
+        self.finished[tensor.name], added = self._written[tensor.name], 0
+        for recipe, sinks, change, written in zip(
+            self._recipes, self._sinks, self._changes[tensor.name], self._written[tensor.name], strict=True
+        ):
+            file, start = recipe.places[tensor.name]
+            padding = recipe.layouts[file].padding(written.size)
+            sinks[file].write(start + written.size, padding)
+            sinks[file].start_writeback(start, written.size)
             added += len(padding)
-            error, energy = self._sums[tensor.name][index]
-            self._on_tensor(recipe, change, math.sqrt(error / energy) if energy else 0.0)
+            self._on_tensor(
+                recipe, change, math.sqrt(written.error / written.energy) if written.energy else 0.0
+            )
         return added
+
+
+def _encoded(recipe: Recipe, change: Change, slab: Slab) -> Encoded:
+    tensor, result, matrix = change
+    values = checked_rows(recipe.source.path, tensor, np.arange(slab.rows.start, slab.rows.stop), result.type)
+    if not matrix or result.type is tensor.type:
+        return Encoded(_stored(slab).data, 0.0, 0.0)
+    if slab.factored:
+        return encode_calibrated(values, result.type, slab.factored)
+    return encode(values, result.type, recipe.importance.of(matrix, slab.expert))
+
+
+def _stored(slab: Slab) -> Tensor:
+    """Return a slab's rows as the source has them."""
+    tensor, rows, size = slab.tensor, slab.rows, slab.tensor.type.row_bytes(slab.tensor.shape[-1])
+    data, shape = tensor.data[rows.start * size : rows.stop * size], (len(rows), tensor.shape[-1])
+    return replace(tensor, shape=shape, data=data, offset=tensor.offset + rows.start * size)
+
+
+def _cut(top: int, height: int, step: int) -> Iterator[range]:
+    return (range(start, min(start + step, top + height)) for start in range(top, top + height, step))

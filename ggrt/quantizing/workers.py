@@ -15,11 +15,15 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+def thread_count(threads: int | None) -> int:
+    if threads and threads > MAX_THREADS:
+        raise InputError(f"{threads} threads is out of range", f"use 1 to {MAX_THREADS}")
+    return threads or min(find_cores().for_independent_work, MAX_THREADS)
+
+
 class Workers:
     def __init__(self, threads: int | None) -> None:
-        self.threads = threads or min(find_cores().for_independent_work, MAX_THREADS)
-        if self.threads > MAX_THREADS:
-            raise InputError(f"{threads} threads is out of range", f"use 1 to {MAX_THREADS}")
+        self.threads = thread_count(threads)
         # An overflow shows in the results, which are checked.
         self._pool = ThreadPoolExecutor(self.threads, "ggrt-quantize", lambda: np.seterr(all="ignore"))
 

@@ -2,18 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from typing import NamedTuple
 
 from ggrt.jobs.resuming import Progress, ignore
-from ggrt.quantizing.recipe import Recipe
-from ggrt.quantizing.slabs import OnTensor, Sink, SlabWriter
+from ggrt.quantizing.moments.pipeline import write_calibrated
+from ggrt.quantizing.slabs import OnTensor, Quant, Sink, SlabWriter
 from ggrt.quantizing.workers import Workers
-from ggrt.storage import Output
-
-
-class Quant(NamedTuple):
-    recipe: Recipe
-    outputs: Sequence[Output]  # one for each of its layouts, and entered
 
 
 def write_quants(
@@ -28,15 +21,24 @@ def write_quants(
 
     Without one, `progress` is given the bytes written and their total. With one, `on_time` is called instead.
     """
+    with closing(Workers(threads)) as workers:
+        if calibration := quants[0].recipe.calibration:
+            write_calibrated(quants, calibration, workers, on_tensor, on_time)
+        else:
+            _write_in_order(quants, workers, on_tensor, progress or ignore)
+
+
+def _write_in_order(
+    quants: Sequence[Quant], workers: Workers, on_tensor: OnTensor, progress: Callable[[int, int], None]
+) -> None:
     recipes = [quant.recipe for quant in quants]
-    total = sum(layout.size for recipe in recipes for layout in recipe.layouts)
+    total = sum(recipe.size for recipe in recipes)
     quants[0].outputs[0].check_room(total)
-    with closing(Workers(threads)) as workers, ExitStack() as files:
+    with ExitStack() as files:
         sinks = [[Sink(files.enter_context(output.open())) for output in quant.outputs] for quant in quants]
         writer = SlabWriter(recipes, sinks, workers, on_tensor)
         done = writer.write_headers()
         slabs = (slab for change in recipes[0].changes for slab in writer.slabs_of(change.source))
-        for added in writer.write(slabs):
+        for _, added in writer.write(slabs):
             done += added
-            if progress:
-                progress(done, total)
+            progress(done, total)

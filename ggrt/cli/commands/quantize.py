@@ -1,7 +1,7 @@
 """`ggrt quantize`."""
 
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import click
@@ -10,25 +10,37 @@ from click.core import ParameterSource
 from ggrt.cli.options import values
 from ggrt.cli.options.jobs import corpus_options
 from ggrt.cli.options.parsing import Command, at_most_one, option_group
-from ggrt.cli.options.shared import repeated_option, value_option
+from ggrt.cli.options.shared import gpu_options, repeated_option, value_option
 from ggrt.formats.blocks import TensorType
 from ggrt.quantizing.choosing import Overrides, TypeRule
 from ggrt.quantizing.mixes import WRITTEN_TYPES, Mix
-from ggrt.quantizing.request import GOALS, Destination, Goal, QuantizeRequest, Target
+from ggrt.quantizing.request import ALL_CHUNKS, GOALS, Destination, Goal, QuantizeRequest, Target
+from ggrt.runtime.devices import GpuSettings
 
 _TYPE_NAMES = ", ".join([*(mix.name for mix in Mix), "COPY"])
 # llama-quantize has more types. Taken for OUT, one of them would turn THREADS into the number of a type.
 _ANY_TYPE = re.compile(r"[IT]?Q\d_(?:\d|[A-Z_]{1,4})|(?:MX|NV)FP4(?:_MOE)?|\d+")
 # Parameters that only a run over a text uses, those that only a target does, and those that a copy does not.
-_FOR_MEASURING = {"context", "chunks", "parse_special", "memory"}
-_FOR_TARGETS = {*_FOR_MEASURING, "files", "binary_files", "head_bits", "measurements"}
-_FOR_QUANTIZING = {*_FOR_TARGETS, "imatrix", "pure", "output_type", "embedding_type", "rules"}
+_FOR_TEXT = {"context", "chunks", "memory", *(field.name for field in fields(GpuSettings))}
+_FOR_TARGETS = {"head_bits", "measurements"}
+_FOR_QUANTIZING = {
+    *(
+        "files",
+        "binary_files",
+        "sample_text",
+        "imatrix",
+        "pure",
+        "output_type",
+        "embedding_type",
+        "type_rules",
+    )
+}
 
 
 def _most_chunks(text: str) -> int:
     if not (chunks := values.integer(-1)(text)):
         raise ValueError("--chunks 0 leaves nothing to measure; use 1 or more, or -1 for all")
-    return chunks if chunks > 0 else values.MAX_INTEGER
+    return chunks if chunks > 0 else ALL_CHUNKS
 
 
 def _tensor_type(text: str) -> TensorType:
@@ -78,7 +90,7 @@ override_options = option_group(
         help="The type of the embedding.",
     ),
     repeated_option(
-        *("--tensor-type", "rules"),
+        *("--tensor-type", "type_rules"),
         read=_type_rule,
         metavar="PATTERN=TYPE",
         help="The type of the matrices that a regular expression finds. Of several, the first wins.",
@@ -120,6 +132,9 @@ request_options = option_group(
         metavar="FILE",
         help="Keep the measurements here, and not in the cache. A finished file needs no -f.",
     ),
+    click.option(
+        "--sample-text", is_flag=True, help="Calibrate on text that the model samples itself, and on any -f."
+    ),
     value_option(
         *("-c", "--ctx-size", "context"),
         read=values.integer(0),
@@ -129,12 +144,14 @@ request_options = option_group(
     value_option(
         *("--chunks", "chunks"),
         read=_most_chunks,
-        help="How many to measure, spread over the text; -1 for all. By default, 16,384 tokens' worth.",
+        help="How many to take, spread over the text; -1 for all. By default, 65,536 tokens' worth.",
     ),
     click.option(
         "--parse-special", is_flag=True, help="Read the spellings of control tokens as those tokens."
     ),
-    value_option("--memory", read=values.size, metavar="SIZE", help="Measure within this much RAM."),
+    value_option(
+        "--memory", read=values.size, metavar="SIZE", help="Calibrate and measure within this much RAM."
+    ),
 )
 
 
@@ -149,6 +166,7 @@ request_options = option_group(
 )
 @override_options
 @corpus_options
+@gpu_options
 @request_options
 def command(
     model: Path,
@@ -187,10 +205,12 @@ def _check_flags(goals: list[Goal], request: QuantizeRequest) -> None:
         _refuse_idle(_FOR_QUANTIZING, "a type other than COPY")
     if not has_targets:
         _refuse_idle(_FOR_TARGETS, "--bpw or --size")
-    elif not request.corpus.paths:
-        if not request.measurements:
-            raise click.UsageError("there is nothing to measure with; give a text with -f FILE")
-        _refuse_idle(_FOR_MEASURING, "a text to measure with, from -f")
+    elif not (request.corpus.paths or request.measurements):
+        raise click.UsageError("there is nothing to measure with; give a text with -f FILE")
+    if not request.corpus.paths:
+        _refuse_idle({"parse_special"}, "a text from -f")
+    if not request.has_text:
+        _refuse_idle(_FOR_TEXT, "a text, from -f or --sample-text")
 
 
 def _refuse_idle(names: set[str], needed: str) -> None:

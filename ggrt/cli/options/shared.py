@@ -112,7 +112,7 @@ list_devices_option: Decorator = click.option(
     help="List the GPUs and exit.",
 )
 
-_gpu_options = option_group(
+gpu_options = option_group(
     "gpus",
     GpuSettings,
     value_option(
@@ -227,7 +227,7 @@ def settings_options(context: int, context_help: str, *more: Decorator) -> Decor
         click.option("--mlock", is_flag=True, help="Keep the system from paging out the weights in RAM."),
         *more,
         _correction_options,
-        _gpu_options,
+        gpu_options,
     ]
 
     def decorate(callback: Callback) -> Callback:

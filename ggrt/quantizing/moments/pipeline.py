@@ -1,0 +1,177 @@
+"""The order of a calibrated run: for each block, collect its moments, round its matrices, and save."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from ggrt.errors import ModelError
+from ggrt.graph.passes import PRODUCTS
+from ggrt.jobs.resuming import Progress
+from ggrt.quantizing.calibration import Calibration
+from ggrt.quantizing.matrices import check_finite
+from ggrt.quantizing.moments.checkpoint import Checkpoint
+from ggrt.quantizing.moments.collecting import Collector
+from ggrt.quantizing.moments.inputs import Input, Readers
+from ggrt.quantizing.moments.stages import Stage, with_priors
+from ggrt.quantizing.moments.sums import Sums
+from ggrt.quantizing.recipe import Recipe
+from ggrt.quantizing.rounding import Factored, factor_moments
+from ggrt.quantizing.slabs import OnTensor, Quant, SlabWriter, calibrated_slabs
+from ggrt.quantizing.workers import Workers
+from ggrt.storage import WriteError
+
+_FEW_TOKENS = 4096
+
+_log = logging.getLogger("ggrt")
+
+
+def write_calibrated(
+    quants: Sequence[Quant],
+    calibration: Calibration,
+    workers: Workers,
+    on_tensor: OnTensor,
+    on_time: Callable[[Progress], None],
+) -> None:
+    """Write quants with calibrated rounding, going on from where the same run stopped before."""
+    checkpoint = Checkpoint(quants, calibration)
+    try:
+        with checkpoint:
+            _Run([quant.recipe for quant in quants], calibration, checkpoint, workers, on_tensor).run(on_time)
+            checkpoint.deliver()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise WriteError(
+            f"cannot write {quants[0].outputs[0].path}: {error.strerror or error}",
+            "mend that, and the same command will resume",
+        ) from None
+
+
+class _Run:
+    def __init__(
+        self,
+        recipes: Sequence[Recipe],
+        calibration: Calibration,
+        checkpoint: Checkpoint,
+        workers: Workers,
+        on_tensor: OnTensor,
+    ) -> None:
+        self._calibration, self._checkpoint, self._workers = calibration, checkpoint, workers
+        self._collector = Collector(calibration, checkpoint.folder, workers)
+        self._stages = _needed(calibration.stages.stages, recipes)
+        token_bytes = max(
+            sum(value.row_bytes for value in (*calibration.stages.carried_after(done), *stage.graph.carried))
+            for done, stage in enumerate(self._stages)
+        )
+        self._writer = SlabWriter(
+            recipes, checkpoint.open(token_bytes * calibration.tokens), workers, on_tensor
+        )
+
+    def run(self, on_time: Callable[[Progress], None]) -> None:
+        calibration, checkpoint, writer = self._calibration, self._checkpoint, self._writer
+        _log.info("calibrating on %d tokens in %d chunks", calibration.tokens, len(calibration.chunks))
+        if calibration.tokens < _FEW_TOKENS:
+            _log.warning("so short a text gains little; give one of %d tokens or more", _FEW_TOKENS)
+        if (first := checkpoint.stages_done) > 1:
+            _log.info("resuming after block %d, from %s", first - 1, checkpoint.folder)
+        writer.write_headers()
+        writer.restore(checkpoint.finished)
+        if not first:
+            matrices = {matrix for stage in self._stages for own in stage.readers.values() for matrix in own}
+            calibrated = {tensor.name for matrix in matrices for tensor in matrix.tensors}
+            for tensor in calibration.model.file.tensors.values():
+                for _ in () if tensor.name in calibrated else writer.write(writer.slabs_of(tensor)):
+                    pass
+        clock = _Clock(
+            [self._work_of(stage) for stage in self._stages], first, len(calibration.chunks), on_time
+        )
+        for done, stage in enumerate(self._stages[first:], first + 1):
+            for inputs in calibration.stages.rounds(stage.readers):
+                self._round(stage, inputs, clock)
+            states = calibration.stages.carried_after(done)
+            checkpoint.save(writer.finished, [self._collector.paths[value] for value in states])
+
+    def _round(self, stage: Stage, inputs: Sequence[Input], clock: "_Clock") -> None:
+        cost = _token_cost(stage)
+        sums = self._collector.collect(stage, with_priors(inputs), lambda n: clock.count("running", n * cost))
+        slabs = (
+            slab
+            for each, factored in zip(inputs, self._factored(sums, inputs, stage.readers), strict=True)
+            for matrix in stage.readers[each]
+            for slab in calibrated_slabs(matrix, each.expert, factored)
+        )
+        for slab, _ in self._writer.write(slabs):
+            clock.count("rounding", len(slab.rows) * slab.tensor.shape[-1])
+
+    def _factored(self, sums: Sums, inputs: Sequence[Input], readers: Readers) -> Iterator[Factored]:
+        """Factor the inputs' moments on the workers, a few ahead of the reader, and let go of the sums."""
+        model = self._calibration.model
+        if faulty := [
+            readers[each][0].name for each in readers if each in inputs and not sums.is_finite(each)
+        ]:
+            check_finite(model.file)
+            raise ModelError(
+                f"{model.path}: on the calibration text, the input of {faulty[0]} is not finite",
+                "convert the model again, as bf16 or f32 if it overflows in f16",
+            )
+        priors = {
+            prior: sums.whole(prior) / sums.tokens[prior] for prior in {e.prior for e in inputs} if prior
+        }
+
+        def factor(each: Input) -> Factored:
+            factored = factor_moments(sums.whole(each), sums.tokens[each], each.prior and priors[each.prior])
+            sums.drop(each)
+            return factored
+
+        return self._workers.map(factor, inputs)
+
+    def _work_of(self, stage: Stage) -> Counter[str]:
+        runs = len(self._calibration.stages.rounds(stage.readers)) * self._calibration.tokens
+        weights = sum(matrix.rows * matrix.columns for own in stage.readers.values() for matrix in own)
+        return Counter(running=runs * _token_cost(stage), rounding=weights)
+
+
+def _needed(stages: Sequence[Stage], recipes: Sequence[Recipe]) -> list[Stage]:
+    """Leave out the matrices that no recipe rounds to blocks, and the stages after the last that has any."""
+    rounded = {
+        matrix.name
+        for recipe in recipes
+        for matrix, kind in recipe.types.items()
+        if kind.quantized and kind is not matrix.type
+    }
+    needed = []
+    for stage in stages:
+        kept = {each: [m for m in own if m.name in rounded] for each, own in stage.readers.items()}
+        needed.append(stage._replace(readers={each: own for each, own in kept.items() if own}))
+    return needed[: 1 + max((index for index, stage in enumerate(needed) if stage.readers), default=0)]
+
+
+def _token_cost(stage: Stage) -> int:
+    """Estimate the operations that a token takes in a stage's products and in their moments."""
+    products = [node for node in stage.graph.nodes if isinstance(node.op, PRODUCTS)]
+    multiplied = sum(2 * node.op.weights[0].columns * node.outputs[0].width for node in products)
+    return multiplied + sum(
+        width * columns for _, width, columns in {(e.value, e.value.width, e.columns) for e in stage.readers}
+    )
+
+
+class _Clock:
+    """Tells how much is done and the time left. Running and rounding are each timed at their own pace."""
+
+    def __init__(
+        self, stages: Sequence[Counter[str]], first: int, chunks: int, on_time: Callable[[Progress], None]
+    ) -> None:
+        self._total, self._left = sum(stages, Counter[str]()), sum(stages[first:], Counter[str]())
+        self._done, self._seconds = Counter[str](), dict.fromkeys(self._total, 0.0)
+        self._chunks, self._on_time, self._last = chunks, on_time, time.perf_counter()
+
+    def count(self, kind: str, amount: int) -> None:
+        if amount:
+            start, self._last = self._last, time.perf_counter()
+            self._seconds[kind] += self._last - start
+            self._done[kind] += amount
+            self._left[kind] -= amount
+            seconds = sum(self._left[each] * self._seconds[each] / done for each, done in self._done.items())
+            share = sum(self._left[each] / total for each, total in self._total.items()) / len(self._total)
+            self._on_time(Progress((1 - share) * self._chunks, self._chunks, seconds))

@@ -1,0 +1,113 @@
+"""Plan a calibration: a program for each block, and as many of its moments at once as memory holds."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ggrt.errors import OutOfMemoryError, smaller
+from ggrt.graph.graph import Graph
+from ggrt.graph.values import Value
+from ggrt.quantizing.matrices import Matrix
+from ggrt.quantizing.moments.inputs import Input, Readers, readers_of, tapped
+from ggrt.quantizing.moments.sums import TILE
+from ggrt.quantizing.rounding import calibrated_slab_rows
+from ggrt.runtime.devices import warn_once
+from ggrt.runtime.machine import survey
+from ggrt.runtime.refusal import DoesNotFitError
+from ggrt.runtime.settings import Settings
+from ggrt.scheduler.ladder import offloads_for_parts
+from ggrt.scheduler.memory import Fit
+from ggrt.scheduler.placement import Placement
+from ggrt.scheduler.plan import Plan, Planner
+from ggrt.scheduler.work import Want, Work
+
+BATCH_TOKENS = 2048  # that are summed at once. The moments' last bits depend on it, so no flag may set it.
+_FACTORING_COPIES = 2  # of an input's moments, that factoring them takes
+_SLAB_COPIES = 6  # of a slab in f32, that a thread takes to round it, with the results that wait
+
+
+class Stage(NamedTuple):
+    """One segment of the model, through which the whole text runs before the next is loaded."""
+
+    plan: Plan
+    graph: Graph  # of the segment
+    readers: Readers
+
+
+class Stages(NamedTuple):
+    stages: list[Stage]
+    room: int  # bytes, for moments and for factoring them
+    threads: int
+
+    @property
+    def work(self) -> Work:
+        return self.stages[0].plan.work
+
+    def rounds(self, inputs: Iterable[Input]) -> list[list[Input]]:
+        """Group a stage's inputs, the narrowest first. Each further group takes another run of the block."""
+        rounds: list[list[Input]] = [[]]
+        for each in sorted(inputs, key=lambda each: each.columns):
+            if rounds[-1] and _bytes_of([*rounds[-1], each], self.threads) > self.room:
+                rounds.append([])
+            rounds[-1].append(each)
+        return rounds
+
+    def carried_after(self, done: int) -> list[Value]:
+        """Return the values that the first `done` stages have made and that later ones read."""
+        wanted = {value for stage in self.stages[done:] for value in stage.graph.inputs}
+        return [value for stage in self.stages[:done] for value in stage.graph.carried if value in wanted]
+
+
+def with_priors(inputs: Sequence[Input]) -> list[Input]:
+    return list(dict.fromkeys([*inputs, *filter(None, (each.prior for each in inputs))]))
+
+
+def plan_stages(
+    model: Graph, matrices: Sequence[Matrix], context: int, settings: Settings, threads: int
+) -> Stages:
+    """Fit the stages for chunks of up to `context` tokens to the memory that is free, or refuse."""
+    readers = readers_of(model, matrices)
+    graph, parallel = tapped(model, readers), max(1, BATCH_TOKENS // context)
+    micro_batch = settings.micro_batch if graph.causal else parallel * context
+    work = Work(context, Want.EMBEDDINGS, parallel, micro_batch=micro_batch, batches=1)
+    segments = [range(segment, segment + 1) for segment in range(graph.head_segment + 1)]
+    parts = [graph.part(each) for each in segments]
+
+    inputs = [each for own in readers.values() for each in own]
+    least = max((_bytes_of([each], threads) for each in inputs), default=0)
+    slab = max((4 * each.columns * calibrated_slab_rows(each.columns) for each in inputs), default=0)
+    token = max(sum(value.row_bytes for value in (*part.inputs, *part.outputs)) for part in parts)
+    # Experts take copies of their rows.
+    data = max(2 * token * parallel * context + threads * 4 * TILE**2, threads * _SLAB_COPIES * slab)
+
+    machine, tried = survey(model, settings, job=True), []
+    for offload in offloads_for_parts(machine.offload, graph.head_segment):
+        planner = Planner(graph, Placement(graph, machine.host, offload), work)
+        plans = [planner.plan(each) for each in segments]
+        found = Fit(machine, [{0: plan} for plan in plans], data_bytes=data + least)
+        if not found.overfull:
+            _report(found)
+            stages = [
+                Stage(plan, part, readers.get(plan.segments.start, {}))
+                for plan, part in zip(plans, parts, strict=True)
+            ]
+            return Stages(stages, least + found.headroom(machine.host), threads)
+        if found.overfull == [machine.host]:
+            tried.append(found)
+    refusal = DoesNotFitError([graph], work, max(tried, key=lambda each: each.headroom(machine.host)))
+    raise OutOfMemoryError(f"calibrating {refusal.cause}", refusal.remedies[0], smaller("threads"))
+
+
+def _bytes_of(inputs: Sequence[Input], threads: int) -> int:
+    """Return the most memory that a round takes. Its widest inputs are its last."""
+    factoring = _FACTORING_COPIES * sum(each.moments_bytes for each in inputs[-threads:])
+    return factoring + sum(each.moments_bytes for each in with_priors(inputs))
+
+
+def _report(found: Fit) -> None:
+    placement = found.plan.placement
+    if found.machine.gpus and placement.offload != found.machine.offload:
+        warn_once("a GPU has no room for some of its work, even one layer at a time, so the CPU does that")
+    if placement.gpu_layers:
+        layers = len(placement.segments) - 1
+        logging.getLogger("ggrt").info("calibrating with %d/%d layers on GPUs", placement.gpu_layers, layers)

@@ -1,0 +1,65 @@
+"""The moments that are collected a block at a time, against runs of the whole model and plain NumPy."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from ggrt.graph.values import Rows, Value
+from ggrt.quantizing.moments import sums
+from ggrt.quantizing.moments.inputs import Input
+from ggrt.quantizing.workers import Workers
+from tests.quantizing.collecting import check_against_the_imatrix, collected
+from tests.tiny.oracle import MODELS
+
+FAMILIES = [
+    "granitemoe with a shared expert",
+    "3 experts, a tensor each",
+    "gpt2",
+    "deepseek2",
+    "deepseek2, lite and old",
+    "gemma4",
+    "qwen35",
+]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_diagonals_are_the_imatrix_of_the_whole_model(name, tmp_path):
+    check_against_the_imatrix(MODELS[name].path, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in FAMILIES])
+def test_so_are_those_of_every_other_family(name, tmp_path):
+    check_against_the_imatrix(MODELS[name].path, tmp_path)
+
+
+def test_the_first_moments_are_those_of_the_normed_embeddings(tmp_path):
+    calibration, found = collected(MODELS["llama"].path, tmp_path)
+    table, gains = (
+        calibration.model.file.tensors[f"{name}.weight"] for name in ("token_embd", "blk.0.attn_norm")
+    )
+    x = table.data.view(np.float32).reshape(table.shape)[np.concatenate(calibration.chunks)].astype(float)
+    x /= np.sqrt(np.mean(x**2, axis=1, keepdims=True) + calibration.model.hyperparameters.epsilon)
+    x *= gains.data.view(np.float32)
+    ((moments, tokens),) = found["blk.0.attn_k.weight"]
+    assert tokens == len(x)
+    np.testing.assert_allclose(moments, x.T @ x, atol=1e-5 * moments.max())
+    assert moments is found["blk.0.attn_v.weight"][0][0]
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_each_expert_sums_its_own_rows_in_tiles(pooled, monkeypatch):
+    monkeypatch.setattr(sums, "TILE", 8)
+    random, x, choices = np.random.default_rng(0), Value(Rows.TOKENS, 0), Value(Rows.TOKENS, 2)
+    chosen = random.permuted(np.tile([0, 1, 2], (40, 1)), axis=1)[:, :2]
+    rows = random.normal(size=(40, 1 if pooled else 2, 21)).astype(np.float32)
+    inputs = [Input(x, 21, choices, expert, pooled) for expert in range(4)]
+    found = sums.Sums(inputs)
+    with closing(Workers(2)) as workers:
+        for batch in slice(0, 25), slice(25, 40):
+            found.add({x: rows.reshape(40, -1)[batch], choices: chosen[batch]}, workers)
+    for each in inputs:
+        own = np.broadcast_to(rows, (40, 2, 21))[chosen == each.expert].astype(float)
+        assert found.tokens[each] == len(own)
+        np.testing.assert_allclose(found.whole(each), own.T @ own, atol=1e-4)
