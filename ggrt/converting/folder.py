@@ -2,15 +2,15 @@
 
 import logging
 import math
-import os
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import gguf
 
+from ggrt.converting.authorship import general_keys, origin_of
 from ggrt.converting.checkpoint import list_tensors
 from ggrt.converting.config import Config
 from ggrt.converting.encoding import OUTPUT_TYPES, choose_types
@@ -26,10 +26,13 @@ from ggrt.errors import InputError, ModelError
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.model_file import MODEL
 
+_PHI3 = re.compile("(phi)-?3", re.IGNORECASE)
+
 
 class _Description(NamedTuple):
     model: ModelSpec
     metadata: dict[str, Value]
+    is_phi3: bool
 
 
 def check_folder(folder: Path) -> None:
@@ -57,18 +60,22 @@ def convert_folder(
     progress: Callable[[int, int], None] | None = None,
     *,
     replace: bool = True,
+    stated: Mapping[str, Any] | None = None,
 ) -> None:
     """Convert a checkpoint to a GGUF, written whole or not at all.
 
-    `progress` is given the bytes written and their total.
+    `progress` is given the bytes written and their total. `stated` corrects what the model card says.
     """
     if tensor_type not in OUTPUT_TYPES:
         choices = ", ".join(choice.name for choice in OUTPUT_TYPES)
         raise InputError(f"ggrt cannot convert to {tensor_type.name}", f"choose one of {choices}")
-    model, metadata = _describe(folder)
+    model, metadata, is_phi3 = _describe(folder)
     planned = plan_tensors(folder, model)
     _warn_if_headless(folder, model, planned)
     metadata |= model.metadata(with_mtp=any(".nextn." in tensor.name for tensor in planned))
+    general = general_keys(folder, planned, stated or {})
+    general["general.name"] = _marked(str(general["general.name"]), is_phi3=is_phi3)
+    metadata = general | metadata | general  # first in the file, and last in precedence
     mxfp4 = any(tensor.mxfp4 for tensor in planned)
     file_type = gguf.LlamaFileType.MOSTLY_MXFP4_MOE if mxfp4 else OUTPUT_TYPES[tensor_type]
     metadata["general.file_type"] = int(file_type)
@@ -83,23 +90,20 @@ def _describe(folder: Path) -> _Description:
         config = text_config(Config.read(folder / "config.json"))
         model = read_model(config)
         vocabulary = read_vocabulary(folder, config, model.sizes.tokens)
-        templates, name = read_chat_templates(folder), _model_name(folder)
+        templates, name = read_chat_templates(folder), origin_of(folder).rpartition("/")[2]
         model = with_pooling(model, folder, config, name, cast(list[str], vocabulary["tokens"]))
     except OSError as error:
         raise ModelError(f"{folder}: {error.strerror}", "check the path and its permissions") from None
-    # Only by this name does a runtime know that special tokens swallow the whitespace after them.
-    if model.architecture == "phi3" and vocabulary["model"] == "llama" and not re.search("(?i)phi-?3", name):
-        name += " (Phi-3)"
     metadata: dict[str, Value] = {
         "general.type": "model",
-        "general.name": name,
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **model.metadata(),
         **{f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()},
         **templates,
         **read_sampling(folder),
     }
-    return _Description(model, metadata)
+    is_phi3 = (model.architecture == "phi3" and vocabulary["model"] == "llama") or bool(_PHI3.search(name))
+    return _Description(model, metadata, is_phi3)
 
 
 def _warn_if_headless(folder: Path, model: ModelSpec, planned: Sequence[PlannedTensor]) -> None:
@@ -116,8 +120,11 @@ def _warn_if_headless(folder: Path, model: ModelSpec, planned: Sequence[PlannedT
         )
 
 
-def _model_name(folder: Path) -> str:
-    """Name a model after its folder, or after its repository if the folder is in the hub's cache."""
-    folder = folder.resolve()
-    name = folder.parent.parent.name.split("--")[-1] if folder.parent.name == "snapshots" else folder.name
-    return os.fsencode(name).decode(errors="replace")
+def _marked(name: str, *, is_phi3: bool) -> str:
+    """Only by its name does a runtime know that special tokens swallow the whitespace after them.
+
+    So Phi-3's name must say so, and a card must not make another model's say so.
+    """
+    if not is_phi3:
+        return _PHI3.sub(r"\1 3", name)
+    return name if _PHI3.search(name) else f"{name} (Phi-3)"

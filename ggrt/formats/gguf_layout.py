@@ -72,5 +72,6 @@ def _value(value: MetadataValue, code: int | None) -> Iterator[bytes]:
     elif isinstance(value, np.ndarray):
         yield struct.pack("<IIQ", ARRAY, _CODES[value.dtype], len(value)) + value.tobytes()
     else:
-        code = _USUAL_TYPES[type(value)] if code is None else code
+        if code is None:
+            code = _CODES[np.dtype("<i4")] if type(value) is int and value < 0 else _USUAL_TYPES[type(value)]
         yield struct.pack(f"<I{SCALAR_FORMATS[code]}", code, value)

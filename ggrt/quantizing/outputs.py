@@ -1,7 +1,7 @@
 """Name the files of a run as the hub's repositories do, and claim them."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -39,7 +39,7 @@ class Outputs:
     def __enter__(self) -> Self:
         with ExitStack() as claims:
             if self._destination.is_folder:
-                _make_folder(self._destination.path, claims)
+                claims.enter_context(made_folder(self._destination.path))
             for output in self._whole.values():
                 self._refuse_others(output)
                 claims.enter_context(output)
@@ -86,16 +86,18 @@ class Outputs:
             raise WriteError(f"{found[0]} exists", "remove that quant, leave it out, or name another output")
 
 
-def _make_folder(folder: Path, claims: ExitStack) -> None:
-    """Make a folder, which is removed again if the run leaves nothing in it."""
-
-    def remove() -> None:
+@contextmanager
+def made_folder(folder: Path) -> Iterator[None]:
+    """Make a folder if need be, and remove it again if the block leaves nothing in it."""
+    if folder.is_dir():
+        yield
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise WriteError(f"cannot make the folder {folder}: {error.strerror}", "name another") from None
+    try:
+        yield
+    finally:
         with suppress(OSError):
             folder.rmdir()
-
-    if not folder.is_dir():
-        try:
-            folder.mkdir(parents=True)
-        except OSError as error:
-            raise WriteError(f"cannot make the folder {folder}: {error.strerror}", "name another") from None
-        claims.callback(remove)

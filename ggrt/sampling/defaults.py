@@ -55,13 +55,14 @@ def warn_of_unused(settings: Sampling, given: Collection[str], spell: Callable[[
 def _read(metadata: Metadata, field: str) -> Any:
     """Return the file's value, or warn and return None: a faulty hint is no reason to refuse a model."""
     try:
-        return _checked(metadata, field)
+        return checked(metadata, field)
     except ModelError as error:  # a faulty --override-kv raises another, and is refused
         _log.warning("%s; its default is used", error.cause)
         return None
 
 
-def _checked(metadata: Metadata, field: str) -> Any:
+def checked(metadata: Metadata, field: str) -> Any:
+    """Return the file's value for a field, and refuse one that its flag would not take."""
     key = KEYS[field]
     if field == "samplers":
         names = stage_names(metadata.text(key))

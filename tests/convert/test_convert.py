@@ -44,7 +44,8 @@ def test_metadata(tmp_path):
     assert {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")} == {
         "general.architecture": "llama",
         "general.type": "model",
-        "general.name": "tiny",
+        "general.name": "Tiny",
+        "general.size_label": "98K",
         "general.file_type": 7,
         "general.quantization_version": 2,
         "llama.block_count": 2,

@@ -155,7 +155,7 @@ def test_safetensors_are_converted_and_only_what_is_needed_is_downloaded(hub, tm
     offer(hub, "README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json")
     path = fetch_model(REPO)
     assert path == tmp_path / "cache/models/owner/tiny/tiny-Q8_0.gguf"
-    assert read_gguf(path).metadata["general.name"] == "tiny"
+    assert read_gguf(path).metadata["general.name"] == "Tiny"
     assert read_gguf(fetch_model(f"{REPO}:q4_0")).tensors["token_embd.weight"].type.name == "Q4_0"
     assert sorted(hub.downloads) == needed
 

@@ -198,7 +198,7 @@ ALTERNATIVES = {
     "--max-buffer-size": "only a few rows are in memory at a time, so leave it out",
     "--prune-layers": "prune with `llama-quantize` first",
     "--split-max-*": "`ggrt quantize --split-max-size` writes shards, with COPY for the same types",
-    "--remote": "-hf OWNER/NAME fetches and converts a checkpoint when it is run",
+    "--remote": "OWNER/NAME is fetched without it, so leave it out",
     # Gone from llama.cpp too, but still in many guides
     "-ins --instruct": "use `ggrt chat`",
     "-cml --chatml": "use --chat-template chatml",
