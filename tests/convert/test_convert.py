@@ -45,7 +45,7 @@ def test_metadata(tmp_path):
         "general.architecture": "llama",
         "general.type": "model",
         "general.name": "Tiny",
-        "general.size_label": "98K",
+        "general.size_label": "121K",
         "general.file_type": 7,
         "general.quantization_version": 2,
         "llama.block_count": 2,
