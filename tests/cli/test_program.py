@@ -52,7 +52,7 @@ def test_an_unknown_flag_is_refused_by_name(ggrt, name, flag):
         ("perplexity -m a -f b --chunks 0", "--chunks 0"),
         ("tokenize -m a", "no text"),
         ("tokenize -m a -p a --stdin", "-p and --stdin"),
-        ("info a -m b", "FILE and -m"),
+        ("info a -m b", "'a' and -m"),
         ("bench", "no model"),
         ("bench -m a -p 0 -n 0", "nothing to measure"),
         ("bench -m a -p 0-8*2", "rising range"),
