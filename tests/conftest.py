@@ -23,6 +23,10 @@ def pytest_configure(config):
             signal.signal(number, lambda *_: None)
     # No test may see or change the user's own chats.
     os.environ["GGRT_DATA"] = str(config.rootpath / ".pytest_cache" / "data")
+    # A developer's own defaults must not reach the commands, here or in a child process.
+    os.environ["GGRT_CONFIG"] = ""
+    for name in [name for name in os.environ if name.startswith("LLAMA_")]:
+        del os.environ[name]
     # Compiled kernels are worth keeping between runs, but not among the user's own.
     if not os.environ.get("GGRT_CACHE"):
         os.environ["GGRT_CACHE"] = str(config.rootpath / ".pytest_cache" / "ggrt")

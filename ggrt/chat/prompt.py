@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from ggrt.chat.budget import Budget, BudgetGuide
 from ggrt.chat.dialect import Entry
 from ggrt.chat.families import MARKUP, STYLES
 from ggrt.chat.guide import Grammars, ReplyGuide
@@ -21,7 +22,7 @@ from ggrt.chat.tools import Tool
 from ggrt.chat.trust import Parts, parts_of
 from ggrt.errors import InputError, refuse
 from ggrt.generate.text import check_length, encode_prompt
-from ggrt.sampling.constraints.constraint import Constraint, constraint
+from ggrt.sampling.constraints.constraint import Constraint, Guide, constraint
 from ggrt.sampling.constraints.lexicon import lexicon_of
 from ggrt.sampling.sampler import Sampler
 from ggrt.sampling.settings import Sampling
@@ -40,6 +41,7 @@ class ChatRequest:
     parallel_tool_calls: bool = True
     reasoning: bool = True
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    budget: Budget | None = None  # for reasoning
 
 
 @dataclass(frozen=True)
@@ -52,15 +54,19 @@ class ChatPrompt:
     endings: Sequence[str]  # strings with which the template ends a reply
     syntax: Syntax
     _guide: "partial[ReplyGuide] | None"
+    _budget: Budget | None
 
     @property
     def is_guided(self) -> bool:
         """Whether a reply has parts under different rules, such as calls, or reasoning before a format."""
-        return self._guide is not None
+        return self._guide is not None or self._budget is not None
 
     def sampler(self, sampling: Sampling) -> Sampler:
         """Start a sampler for one reply. `sampling` has the grammar or schema that `prepare` was given."""
-        guide = self._guide(constraint(sampling, self.tokenizer)) if self._guide else None
+        answer = constraint(sampling, self.tokenizer)
+        guide: Guide | None = self._guide(answer) if self._guide else answer
+        if self._budget:
+            guide = BudgetGuide(self._budget, self.syntax, self.tokenizer, guide)
         sampler = Sampler(sampling, self.tokenizer, guide)
         sampler.start()
         return sampler
@@ -153,7 +159,8 @@ def prepare(
     elif forced:
         syntax = syntax._replace(styles=())  # whatever the grammar allows is the answer
     endings = () if sampling.constrained else template.stops  # a grammar says where its text ends
-    return ChatPrompt(encode_prompt(tokenizer, parts), _text(parts), tokenizer, endings, syntax, guide)
+    tokens = encode_prompt(tokenizer, parts)
+    return ChatPrompt(tokens, _text(parts), tokenizer, endings, syntax, guide, request.budget)
 
 
 def with_answer_opened(prompt: Parts, template: ChatTemplate, tokenizer: Tokenizer) -> Parts:

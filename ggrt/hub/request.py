@@ -89,13 +89,13 @@ class ModelRequest(NamedTuple):
         return self._folder / f"{quote(self.file, safe='') or self.quant or 'default'}.path"
 
 
-def is_hub_name(name: str) -> bool:
+def is_hub_name(name: str, folder: Path = Path()) -> bool:
     """Tell a name on the hub from a path. What is on the disk is a path, and so is a likely typo of one."""
-    if os.path.lexists(name):
+    if os.path.lexists(folder / name):
         return False
     if _SITE.match(name):
         return True
-    is_like_path = name.lower().endswith((".gguf", ".bin")) or os.path.lexists(name.split("/")[0])
+    is_like_path = name.lower().endswith((".gguf", ".bin")) or os.path.lexists(folder / name.split("/")[0])
     return bool(_SPEC.fullmatch(name)) and (":" in name or not is_like_path)
 
 

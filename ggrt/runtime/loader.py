@@ -39,6 +39,7 @@ def work_of(settings: Settings, context: int, **more: Any) -> Work:
     return Work(
         context,
         micro_batch=micro_batch,
+        useful_context=settings.useful_context,
         key_type=settings.key_type,
         value_type=settings.value_type,
         expert_cache=mebibytes and mebibytes << 20,

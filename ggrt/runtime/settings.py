@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, StrEnum
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -13,7 +13,7 @@ from ggrt.runtime.devices import GpuSettings
 Scalar: TypeAlias = bool | int | float | str
 
 
-class Source(Enum):
+class Source(StrEnum):
     """Where a setting in effect came from."""
 
     FLAG = "flag"
@@ -120,6 +120,7 @@ class Settings:
     """
 
     context: int = 0  # tokens; 0 for what the model was trained on
+    useful_context: int | None = None  # to which a fitted context shrinks before any layer leaves a GPU
     batch: int = 2048  # the most tokens of a job that run together
     micro_batch: int = 512  # the most tokens in one pass
     threads: int | None = None  # None for one a core

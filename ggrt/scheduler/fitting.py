@@ -61,7 +61,8 @@ def _fit_work(graphs: Sequence[Graph], machine: Machine, work: Work) -> Fit:
     most, checkpoints, work = min(work.context, MAX_CONTEXT), work.checkpoints, replace(work, checkpoints=0)
     if not work.flexible:
         return _with_checkpoints(_fit_context(graphs, machine, work), checkpoints, most)
-    useful, least = min(most, max(USEFUL_CONTEXT, work.micro_batch)), min(most, LEAST_CONTEXT)
+    useful = min(most, max(work.useful_context or USEFUL_CONTEXT, work.micro_batch, LEAST_CONTEXT))
+    least = min(most, LEAST_CONTEXT)
     # The least context may need a plan of its own: one with smaller batches, other shares or no streaming.
     for context in dict.fromkeys([useful, least]):
         found = _fit_context(graphs, machine, replace(work, context=context))

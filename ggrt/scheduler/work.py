@@ -48,6 +48,7 @@ class Work:
     cache_ram: int | None = None
     spare_pages: int = 0
     flexible: bool = False  # whether a smaller context will do, when this one does not fit
+    useful_context: int | None = None  # to which it then shrinks before any layer leaves a GPU
     # For a job: how many of its batches could go through a few layers before the next few are loaded.
     batches: int = 0
     # Bytes on the GPUs for a cache of the host's experts. With None, fitting gives it what is left over.

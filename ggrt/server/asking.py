@@ -104,7 +104,8 @@ def _prepared(chat: ChatRequest, name: str, service: Service, sampling: Sampling
     defaults = service.defaults
     # A request's own wish for reasoning is among its variables, which come before this.
     usual = chat.reasoning and not sampling.constrained if defaults.reasoning is None else defaults.reasoning
-    chat = replace(chat, reasoning=usual, variables={**defaults.template_variables, **chat.variables})
+    variables = {**defaults.template_variables, **chat.variables}
+    chat = replace(chat, reasoning=usual, variables=variables, budget=defaults.reasoning_budget)
     with blaming(name):
         try:
             return prepare(chat, service.template, service.model.tokenizer, sampling, context, name)

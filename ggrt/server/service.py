@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from ggrt.arch.pooling import Pooling
+from ggrt.chat.budget import Budget
 from ggrt.chat.template import ChatTemplate
 from ggrt.runtime.header import Header
 from ggrt.sampling.settings import Sampling
@@ -23,6 +24,7 @@ class Defaults:
     special: bool = False  # whether completions show control tokens
     reasoning: bool | None = None  # None leaves it to each API's custom
     reasoning_apart: bool = True  # from the answer
+    reasoning_budget: Budget | None = None
     template_variables: Mapping[str, object] = field(default_factory=dict)
     embedding_norm: int | None = None  # as --embd-normalize
 

@@ -46,7 +46,7 @@ def test_an_unknown_flag_is_refused_by_name(ggrt, name, flag):
         ("main -m a --repeat-penalty 0", "--repeat-penalty"),
         ("main -m a -ngl many", "-ngl"),
         ("main -m a -ts 1,-1", "-ts"),
-        ("main -m a -sm row", "none, layer"),
+        ("main -m a -sm rows", "none, layer"),
         ("main -m a -dev ,", "-dev"),
         ("perplexity -m a", "-f"),
         ("perplexity -m a -f b --chunks 0", "--chunks 0"),

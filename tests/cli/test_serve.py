@@ -15,12 +15,6 @@ from tests.cli.process import PATIENCE
 from tests.server.serving import MODEL
 
 
-@pytest.fixture(autouse=True)
-def no_key_from_outside(monkeypatch):
-    monkeypatch.delenv("LLAMA_API_KEY", raising=False)
-    monkeypatch.delenv("LLAMA_ARG_API_KEY_FILE", raising=False)
-
-
 def test_a_port_in_use_is_one_line_before_the_model_is_read(ggrt):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -39,7 +33,8 @@ def test_a_port_in_use_is_one_line_before_the_model_is_read(ggrt):
         ("--cors-origins chat.example", 2, "such as https://example.com"),
         ("--ssl-key-file comments.txt", 2, "--ssl-cert-file"),
         ("--ssl-cert-file comments.txt", 1, "as PEM files"),
-        ("--reasoning-budget 100", 2, "only -1 and 0"),
+        ("--reasoning on --reasoning-budget 0", 2, "needs some budget"),
+        ("""-rea off --chat-template-kwargs '{"enable_thinking": true}'""", 2, "contradicts"),
         ("--chat-template-kwargs []", 2, "not a JSON object"),
         ("""--chat-template-kwargs '{"messages": []}'""", 1, "cannot set messages"),
         ("--chat-template '{% if %}'", 1, "chat template failed"),

@@ -85,12 +85,13 @@ class Server:
 @contextmanager
 def serving(*flags, model=MODEL):
     """Take the command's own way from its flags to a server, up to where it would wait for a signal."""
+    named = ["-m", getattr(model, "path", model)] if model else []
     with ExitStack() as stack:
         started = []
         with patch.object(
             Serving, "run", lambda *both: started.extend(stack.enter_context(Serving.started(*both)))
         ):
-            arguments = ["-m", getattr(model, "path", model), "--port", 0, "-t", 1, "-cram", 0, *flags]
+            arguments = [*named, "--port", 0, "-t", 1, "-cram", 0, *flags]
             command.main(list(map(str, arguments)), standalone_mode=False)
         listener, service = started
         http = stack.enter_context(httpx2.Client(base_url=listener.url, timeout=PATIENCE, trust_env=False))

@@ -92,7 +92,8 @@ class Serving:
             cache_prompt=flags.cache_prompt,
             special=flags.special,
             reasoning=None if flags.reasons is None else template.reasoning_switch(flags.reasons, False),
-            reasoning_apart=flags.reasoning_format != "none",
+            reasoning_apart=flags.reasoning_apart,
+            reasoning_budget=flags.budget,
             template_variables=variables,
         )
         engine = cleanup.enter_context(GenerationEngine(runner, slots))

@@ -11,7 +11,14 @@ from ggrt.cli.options import values
 from ggrt.cli.options.model import ModelSource, offline_option, token_option
 from ggrt.cli.options.parsing import Command, Decorator, option_group
 from ggrt.cli.options.remedies import as_bench_flag
-from ggrt.cli.options.shared import list_devices_option, lora_options, value_option
+from ggrt.cli.options.shared import (
+    list_devices_option,
+    lora_options,
+    preset_option,
+    priority_option,
+    split_mode,
+    value_option,
+)
 from ggrt.errors import DeviceError
 from ggrt.formats.blocks import TensorType
 from ggrt.runtime.devices import GpuSettings, TensorRule
@@ -188,7 +195,7 @@ _grid_options = option_group(
     _switch_option("-nkvo", "--no-kv-offload", default=0, help="1 keeps the cache on the CPU"),
     _list_option(
         *("-sm", "--split-mode", "split_modes"),
-        read=values.choice("none", "layer"),
+        read=split_mode,
         default=[None],
         metavar="none|layer",
         help="Use the main GPU only, or share the layers: layer.",
@@ -235,6 +242,9 @@ _grid_options = option_group(
     metavar="REPO[:QUANT]",
     help="Models on the hub.",
 )
+@_list_option(
+    "-hff", "--hf-file", "hub_files", read=str, default=[], metavar="NAME", help="Files of each -hf."
+)
 @token_option
 @offline_option
 @option_group("corrections", Corrections, *lora_options)
@@ -244,11 +254,14 @@ _grid_options = option_group(
     "-o", "--output", read=values.choice("md", "json"), metavar="md|json", default="md", help="The format."
 )
 @click.option("--profile", is_flag=True, help="Time each op, and compare it with the machine's ceilings.")
+@priority_option
+@preset_option
 @list_devices_option
 def command(
     unflagged: tuple[str, ...],
     paths: list[str],
-    names: list[str],
+    names: Sequence[str | None],
+    hub_files: Sequence[str | None],
     corrections: Corrections,
     grid: Grid,
     repetitions: int,
@@ -263,7 +276,9 @@ def command(
     if not any([*grid.prompts, *grid.generations]):
         raise click.UsageError("-p 0 and -n 0 leave nothing to measure; raise one of them")
     sources = [ModelSource(model_path=path) for path in (*unflagged, *paths)] + [
-        ModelSource(hub_name=name) for name in names
+        ModelSource(hub_name=name, hub_file=file)
+        for name, file in itertools.product(names or [None], hub_files or [None])
+        if name or file
     ]
     files = [source.locate() for source in sources or [ModelSource()]]
     from ggrt.cli.reports.bench import write_json, write_markdown

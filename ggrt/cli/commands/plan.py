@@ -1,25 +1,29 @@
 """`ggrt plan`."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
 from ggrt.cli import terminal
 from ggrt.cli.commands.perplexity import chunks_option
 from ggrt.cli.options import values
+from ggrt.cli.options.defaults import source_of
 from ggrt.cli.options.drafting import DraftFlags, drafting_options
+from ggrt.cli.options.flags import commands_of
 from ggrt.cli.options.jobs import CHUNK_TOKENS, memory_option
 from ggrt.cli.options.model import ModelSource, model_options
-from ggrt.cli.options.parsing import Command
+from ggrt.cli.options.parsing import Command, option_group
 from ggrt.cli.options.remedies import as_flag
+from ggrt.cli.options.sampling import sampling_options
+from ggrt.cli.options.serving import slot_options
 from ggrt.cli.options.shared import checkpoints_option, repeated_option, settings_options, value_option
 from ggrt.errors import Use
 from ggrt.runtime.settings import Settings
+from ggrt.sampling.settings import Sampling
 
 if TYPE_CHECKING:
     from ggrt.graph.graph import Graph
@@ -29,9 +33,23 @@ if TYPE_CHECKING:
 
 MAX_GPUS = 64
 _JOBS = "perplexity", "imatrix", "compare"
+_PURPOSES = "chat", "main", "serve", "embed", *_JOBS
 
 
-@click.command("plan", cls=Command)
+class _Plan(Command):
+    def configured_as(self, ctx: click.Context, typed: Mapping[Any, object]) -> click.Command:
+        """Plan with the defaults that the command itself would run with."""
+        purpose = str(typed.get("purpose")).lower()
+        return commands_of(ctx)[purpose if purpose in _PURPOSES else "chat"]
+
+
+@dataclass(frozen=True)
+class _Slots:
+    parallel: int
+    cache_ram: int
+
+
+@click.command("plan", cls=_Plan)
 @model_options
 @repeated_option(
     "--vram",
@@ -42,9 +60,9 @@ _JOBS = "perplexity", "imatrix", "compare"
 @value_option("--ram", read=values.size, metavar="SIZE", help="Plan for this much free RAM.")
 @value_option(
     *("--for", "purpose"),
-    read=values.choice("chat", "main", "embed", *_JOBS),
+    read=values.choice(*_PURPOSES),
     metavar="COMMAND",
-    help="Whose plan to show: chat (or main), embed, perplexity, imatrix or compare. "
+    help="Whose plan to show: chat, main, serve, embed, perplexity, imatrix or compare. "
     "By default chat, or embed for a model that cannot.",
 )
 @repeated_option(
@@ -60,7 +78,9 @@ _JOBS = "perplexity", "imatrix", "compare"
     checkpoints_option,
     memory_option,
 )
+@option_group("slots", _Slots, *slot_options)
 @drafting_options
+@sampling_options
 def command(
     source: ModelSource,
     vram: tuple[int, ...],
@@ -72,7 +92,9 @@ def command(
     explain: bool,
     as_json: bool,
     settings: Settings,
+    slots: _Slots,
     drafts: DraftFlags,
+    sampling: Sampling,
 ) -> None:
     """Show where a model would go and the memory it would take, without loading it."""
     if len(vram) > MAX_GPUS:
@@ -85,21 +107,21 @@ def command(
         raise click.UsageError("--chunks is for jobs; add --for perplexity, imatrix or compare")
     if process_output and purpose != "imatrix":
         raise click.UsageError("--process-output is for an imatrix; add --for imatrix")
+    if slots.parallel > 1 and purpose != "serve":
+        raise click.UsageError("-np is for a server; add --for serve")
     from ggrt.cli.actions.loading import generation_work, read_model
     from ggrt.embedding.embedder import embedding_work, prepare
     from ggrt.runtime.drafting import with_drafter
     from ggrt.runtime.loader import checked_fit
     from ggrt.runtime.machine import survey
     from ggrt.runtime.refusal import DoesNotFitError
+    from ggrt.server.generation_engine import default_slots, serving_work
 
-    if (
-        purpose in _JOBS
-        and click.get_current_context().get_parameter_source("context") is ParameterSource.DEFAULT
-    ):
+    if purpose in _JOBS and not source_of("context"):
         settings = replace(settings, context=CHUNK_TOKENS)
-    any_kind = purpose in (None, "embed")
+    any_kind = purpose in (None, "serve", "embed")
     model, *others = (read_model(path, settings, any_kind=any_kind) for path in (source.locate(), *quants))
-    if drafts != DraftFlags() and not (model.writes_text and purpose in (None, "chat", "main")):
+    if drafts != DraftFlags() and not (model.writes_text and purpose in (None, "chat", "main", "serve")):
         raise click.UsageError(
             f"this is a plan for {purpose or 'embed'}, which has no drafts; leave out their flags"
         )
@@ -112,8 +134,12 @@ def command(
         graphs, work = [model.graph], embedding_work(model, settings, context)
     else:
         settings = drafts.applied(settings)
-        model = with_drafter(model, settings.drafting)
+        model = with_drafter(model.switchable() if purpose == "serve" else model, settings.drafting)
         graphs, work = [model.graph], generation_work(model, settings)
+        if purpose == "serve":
+            count = slots.parallel if slots.parallel > 0 else default_slots(model)
+            work = serving_work(model, settings, count, slots.cache_ram)
+    sampled = sampling if model.writes_text and purpose not in ("embed", *_JOBS) else None
     machine = survey(model.graph, settings, job=purpose in _JOBS, vram=vram, ram=ram)
     here = ram is None  # whether the plan is for this machine's CPU
 
@@ -124,9 +150,10 @@ def command(
                 for remedy in remedies
                 if isinstance(remedy, Use) and not remedy.adjective
             ]
-            terminal.write(json.dumps(_record(model, fit, settings, flags, explain, here), indent=2) + "\n")
+            record = _record(model, fit, settings, sampled, flags, explain, here)
+            terminal.write(json.dumps(record, indent=2) + "\n")
         else:
-            lines = _lines(model, fit, settings, explain, here)
+            lines = _lines(model, fit, settings, sampled, explain, here)
             terminal.write("".join(f"{terminal.one_line(line)}\n" for line in lines))
 
     try:
@@ -171,19 +198,31 @@ def _describe_job(
 
 
 def _record(
-    model: "Header", fit: "Fit", asked: Settings, remedies: list[str | None], explain: bool, here: bool
+    model: "Header",
+    fit: "Fit",
+    asked: Settings,
+    sampling: Sampling | None,
+    remedies: list[str | None],
+    explain: bool,
+    here: bool,
 ) -> dict[str, Any]:
     from ggrt.cli.reports import plan as plan_report
-    from ggrt.cli.reports.settings import settings_in_effect
+    from ggrt.cli.reports.settings import sampling_in_effect, settings_in_effect
+    from ggrt.sampling.defaults import model_defaults
 
-    settings = settings_in_effect(model, fit, asked)
+    def listed(settings: Mapping[str, tuple[object, str]]) -> dict[str, object]:
+        return {name: {"value": value, "source": source} for name, (value, source) in settings.items()}
+
+    sampled = {}
+    if sampling:
+        from_file = model_defaults(sampling, model.metadata)
+        sampled = sampling_in_effect(model, replace(sampling, **from_file), from_file)
     return {
         "model": str(model.file.path),
         "fits": not fit.overfull,
         "remedies": remedies,
-        "settings": {
-            name: {"value": value, "source": source.value} for name, (value, source) in settings.items()
-        },
+        "settings": listed(settings_in_effect(model, fit, asked)),
+        "sampling": listed(sampled) or None,
         "host": plan_report.host(fit) if here else None,
         "devices": list(plan_report.devices(fit)),
         "layers": list(plan_report.layers(model.graph, fit)),
@@ -197,11 +236,17 @@ def _record(
     }
 
 
-def _lines(model: "Header", fit: "Fit", asked: Settings, explain: bool, here: bool) -> Iterator[str]:
+def _lines(
+    model: "Header", fit: "Fit", asked: Settings, sampling: Sampling | None, explain: bool, here: bool
+) -> Iterator[str]:
     from ggrt.cli.reports import plan as plan_report
-    from ggrt.cli.reports.settings import settings_in_effect, settings_lines
+    from ggrt.cli.reports.settings import sampling_line, settings_in_effect, settings_lines
+    from ggrt.sampling.defaults import model_defaults
 
     yield from settings_lines(settings_in_effect(model, fit, asked))
+    if sampling:
+        from_file = model_defaults(sampling, model.metadata)
+        yield sampling_line(model, replace(sampling, **from_file), from_file)
     yield ""
     yield from plan_report.memory_table(fit)
     yield ""

@@ -4,11 +4,15 @@ from dataclasses import dataclass, replace
 
 import click
 
+from ggrt.cli import terminal
 from ggrt.cli.options import values
 from ggrt.cli.options.model import ModelSource
 from ggrt.cli.options.parsing import at_most_one, option_group
 from ggrt.cli.options.shared import repeated_option, value_option
 from ggrt.runtime.settings import SPEC_TYPES, Drafting, Settings
+
+# llama.cpp's drafts from a trained head, whose file then comes as the draft model.
+_TRAINED_HEADS = "draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark", "draft-lilicorr"
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,11 @@ class DraftFlags:
     def applied(self, settings: Settings) -> Settings:
         """Add the flags to the settings, fetching the draft model first if need be."""
         source = ModelSource(self.draft_path, self.draft_name)
-        path = None if source.name is None else source.locate()
         types = self.spec_types + ("ngram-mod",) * self.spec_default
+        if heads := [name for name in types if name in _TRAINED_HEADS]:
+            terminal.warning(f"running without {heads[0]} and its draft model: ggrt has no such drafts")
+            source, types = ModelSource(), tuple(name for name in types if name not in heads)
+        path = None if source.name is None else source.locate()
         return replace(settings, drafting=Drafting(types, path, self.draft_tokens))
 
 
@@ -35,7 +42,7 @@ drafting_options = option_group(
     DraftFlags,
     repeated_option(
         *("--spec-type", "spec_types"),
-        read=values.listed(values.choice(*SPEC_TYPES)),
+        read=values.listed(values.choice(*SPEC_TYPES, *_TRAINED_HEADS)),
         metavar="TYPE,...",
         help="Where drafts come from: none, ngram-mod, draft-simple (-md) or draft-mtp. "
         "By default n-grams, unless a GPU is in use.",

@@ -54,4 +54,5 @@ job_options = settings_options(
     memory_option,
     click.option("--scheduler", metavar="ADDRESS", help="Spread the chunks over this Dask cluster."),
     click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
+    click.option("--log-disable", is_flag=True, help="Show no notes or warnings."),
 )

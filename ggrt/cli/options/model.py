@@ -20,15 +20,24 @@ class ModelSource:
     model: str | None = None  # as `model_path`, with no flag before it
 
     def __post_init__(self) -> None:
-        at_most_one({f"{self.model!r:.80}": self.model, "-m": self.model_path, "-hf": self.hub_name})
+        path = None if self._file_in_repository == self.model_path else self.model_path
+        at_most_one({f"{self.model!r:.80}": self.model, "-m": path, "-hf": self.hub_name})
         if self.hub_file is not None and self.hub_name is None:
             raise click.UsageError("--hf-file names a file of a repository; give that with -hf OWNER/NAME")
 
     @property
+    def _file_in_repository(self) -> str | None:
+        """The file of --hf-file. Older model cards give it with -m, which then has no folder."""
+        if self.hub_name is None or self.hub_file is not None:
+            return self.hub_file
+        path = self.model_path or ""
+        return path if path.endswith(".gguf") and Path(path).name == path else None
+
+    @property
     def name(self) -> str | None:
         """The model as the user named it, if they did."""
-        if self.hub_name is not None and self.hub_file is not None:
-            return f"{self.hub_name.rsplit(':', 1)[0]}:{self.hub_file}"
+        if self.hub_name is not None and self._file_in_repository is not None:
+            return f"{self.hub_name.rsplit(':', 1)[0]}:{self._file_in_repository}"
         return next((each for each in (self.model, self.model_path, self.hub_name) if each is not None), None)
 
     @property

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -16,29 +16,37 @@ import click
 from click.shell_completion import CompletionItem
 
 from ggrt.cli import terminal
-from ggrt.cli.options import llama_flags
+from ggrt.cli.options import defaults, llama_flags
+from ggrt.cli.options.flags import commands_of, nearest, options_of, owners, remark_inert, remarks
 
 Callback: TypeAlias = Callable[..., Any]
 Decorator: TypeAlias = Callable[[Callback], Callback]
 
-_INERT = "ggrt.inert"  # in a context's `meta`: the inert flags that were given, with their reasons
-
 
 class Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if not ctx.resilient_parsing:
-            return super().parse_args(ctx, _checked(ctx, args))
-        # A shell is asking how to complete the line.
-
-        for parameter in self.params:
-            parameter.shell_complete = functools.partial(suggestions, parameter)  # type: ignore[method-assign]
+        if ctx.resilient_parsing:  # a shell is asking how to complete the line
+            for parameter in self.params:
+                parameter.shell_complete = functools.partial(suggestions, parameter)  # type: ignore[method-assign]
+            return super().parse_args(ctx, args)
+        args = _checked(ctx, args)
+        if not isinstance(self, click.Group):
+            found, _, order = self.make_parser(ctx).parse_args(list(args))
+            typed = {each.name: found[each.name] for each in order if _is_typed(found.get(each.name or ""))}
+            # --help must work with a faulty file, and must not show a key from a sound one.
+            if not any(each.is_eager for each in order):
+                defaults.fill_in(ctx, self.configured_as(ctx, typed), typed)
         return super().parse_args(ctx, args)
+
+    def configured_as(self, ctx: click.Context, typed: Mapping[Any, object]) -> click.Command:
+        """Return the command whose variables and defaults this one takes."""
+        return self
 
     def invoke(self, ctx: click.Context) -> Any:
         if ctx.params.pop("log_disable", False):
             terminal.silence()
-        for flag, reason in ctx.meta.get(_INERT, {}).items():
-            terminal.note(f"{flag} changes nothing here: {reason}")
+        for remark in remarks(ctx):
+            terminal.note(remark)
         return super().invoke(ctx)
 
 
@@ -80,7 +88,7 @@ def at_most_one(given: dict[str, object]) -> None:
 
 def _checked(ctx: click.Context, arguments: list[str]) -> list[str]:
     """Return the arguments with every flag in its declared spelling, and refuse unknown flags."""
-    options = _options(ctx.command, ctx)
+    options = _options(ctx)
     checked: list[str] = []
     rest = deque(arguments)
     while rest:
@@ -113,13 +121,14 @@ def _is_flag(argument: str) -> bool:
     return argument.startswith("-") and argument != "-"
 
 
-def _options(command: click.Command, ctx: click.Context) -> dict[str, click.Option]:
-    return {
-        flag: option
-        for option in command.get_params(ctx)
-        if isinstance(option, click.Option)
-        for flag in option.opts + option.secondary_opts
-    }
+def _is_typed(value: object) -> bool:
+    """Tell a parsed value from what click puts for an argument that is missing."""
+    return isinstance(value, str | int | list) or (isinstance(value, tuple) and bool(value))
+
+
+def _options(ctx: click.Context) -> dict[str, click.Option]:
+    helping = ctx.command.get_help_option(ctx)
+    return options_of(ctx.command) | (dict.fromkeys(helping.opts, helping) if helping else {})
 
 
 def _value(ctx: click.Context, flag: str, rest: deque[str]) -> str:
@@ -142,25 +151,16 @@ def _let_pass(
             inert.read(_value(ctx, flag, rest) if attached is None else attached)
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint=f"'{flag}'") from None
-    ctx.meta.setdefault(_INERT, {})[flag] = inert.reason
+    remark_inert(flag, inert)
 
 
 def _remedy(ctx: click.Context, flag: str) -> str:
-    import difflib
-
     if advice := llama_flags.alternative(flag):
         return advice
-    program = ctx.find_root()
-    commands = program.command.commands if isinstance(program.command, click.Group) else {}
-    owners = [
-        name
-        for name, command in commands.items()
-        if flag in _options(command, ctx) or llama_flags.inert(flag, name)
-    ]
-    if owners:
-        return f"it is for `{program.command_path} {'|'.join(owners)}`"
-    similar = difflib.get_close_matches(flag, _options(ctx.command, ctx), n=1, cutoff=0.85)
-    return f"did you mean {similar[0]}?" if similar else f"see `{ctx.command_path} --help`"
+    if others := owners(flag, commands_of(ctx)):
+        return f"it is for `{ctx.find_root().command_path} {'|'.join(others)}`"
+    similar = nearest(flag, _options(ctx))
+    return f"did you mean {similar}?" if similar else f"see `{ctx.command_path} --help`"
 
 
 def suggestions(parameter: click.Parameter, _: click.Context, typed: str) -> list[CompletionItem]:

@@ -6,12 +6,10 @@ from pathlib import Path
 
 import click
 
-from ggrt.chat.named_templates import FORMATS
 from ggrt.cli.options import values
 from ggrt.cli.options.parsing import at_most_one, option_group
 from ggrt.cli.options.shared import optional_value_option, value_option
-from ggrt.datasets.text import read_text
-from ggrt.errors import InputError
+from ggrt.cli.options.templating import Templating, read_filled, template_options
 
 UNTIL_FULL = -2  # as -n
 
@@ -69,7 +67,7 @@ class Prompting:
         return [*texts, self.unescaped(self.prompt)] if self.prompt else texts
 
     def read_file(self, path: Path, flag: str) -> str:
-        text = _read_filled(path, flag)
+        text = read_filled(path, flag)
         return self.unescaped(text) if self.escape else text
 
     def unescaped(self, text: str) -> str:
@@ -79,19 +77,16 @@ class Prompting:
 
 
 @dataclass(frozen=True)
-class Chatting:
+class Chatting(Templating):
     """The options that only a conversation uses."""
 
     system_prompt: str | None
     system_prompt_file: Path | None
     single_turn: bool
-    chat_template: str | None
-    chat_template_file: Path | None
-    reasoning: str
 
     def __post_init__(self) -> None:
         at_most_one({"-sys": self.system_prompt, "-sysf": self.system_prompt_file})
-        at_most_one({"--chat-template": self.chat_template, "--chat-template-file": self.chat_template_file})
+        super().__post_init__()
 
     @property
     def flags(self) -> list[str]:
@@ -103,21 +98,17 @@ class Chatting:
                 "-st": self.single_turn,
                 "--chat-template": self.chat_template,
                 "--chat-template-file": self.chat_template_file,
-                "--reasoning": self.reasons is not None,
+                "--chat-template-kwargs": self.template_kwargs,
+                "--reasoning": self.reasoning != "auto",
+                "--reasoning-effort": self.reasoning_effort != "default",
+                "--reasoning-budget": self.reasoning_budget >= 0,
             }
         )
-
-    @property
-    def reasons(self) -> bool | None:
-        return {"on": True, "off": False}.get(self.reasoning)
 
     def read_system_prompt(self, prompting: Prompting) -> str | None:
         if self.system_prompt_file is not None:
             return prompting.read_file(self.system_prompt_file, "-sysf")
         return None if self.system_prompt is None else prompting.unescaped(self.system_prompt)
-
-    def read_template(self) -> str | None:
-        return read_template(self.chat_template_file) if self.chat_template_file else self.chat_template
 
 
 @dataclass(frozen=True)
@@ -160,28 +151,6 @@ class Showing:
     verbose_prompt: bool
     simple_io: bool
     perf: bool
-
-
-def read_template(path: Path) -> str:
-    if not _is_jinja(source := _read_filled(path, "--chat-template-file")):
-        raise InputError(f"{path} holds no Jinja", "name a chat template")
-    return source
-
-
-def _read_filled(path: Path, flag: str) -> str:
-    if not (text := read_text(path)):
-        raise InputError(f"{path} is empty", f"write something in it, or leave out {flag}")
-    return text
-
-
-def _is_jinja(text: str) -> bool:
-    return "{{" in text or "{%" in text
-
-
-def _template(text: str) -> str:
-    if text not in FORMATS and not _is_jinja(text):
-        raise ValueError(f"{text!r:.60} is neither Jinja nor one of {', '.join(FORMATS)}")
-    return text
 
 
 _SWITCH = "on", "off", "auto"
@@ -233,23 +202,6 @@ prompting_options = option_group(
     ),
     click.option("--prompt-cache-all", is_flag=True, help="Keep the work on all later text there too."),
     click.option("--prompt-cache-ro", is_flag=True, help="Use the prompt cache, but never write it."),
-)
-
-template_options = (
-    value_option(
-        "--chat-template",
-        read=_template,
-        metavar="NAME|JINJA",
-        help=f"Use this in place of the model's template. The names are {', '.join(FORMATS)}.",
-    ),
-    value_option("--chat-template-file", read=Path, metavar="FILE", help="Read the Jinja from a file."),
-    optional_value_option(
-        *("-rea", "--reasoning"),
-        choices=_SWITCH,
-        bare="on",
-        default="auto",
-        help="Have the template ask for reasoning, or for none. auto asks for it, except under a grammar.",
-    ),
 )
 
 chatting_options = option_group(

@@ -127,7 +127,7 @@ def sampling_options(callback: Callback) -> Callback:
 def flag_for(name: str) -> str:
     """Return the flag of the running command that sets a parameter or a field of `Sampling`."""
     ctx = click.get_current_context()
-    if name == "samplers" and ctx.get_parameter_source("sampler_letters") is ParameterSource.COMMANDLINE:
+    if name == "samplers" and ctx.params["sampler_letters"] is not None:
         name = "sampler_letters"
     return next(option.opts[0] for option in ctx.command.params if option.name == name)
 

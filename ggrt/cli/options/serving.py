@@ -1,22 +1,19 @@
 """The options of `serve`: where it listens, who may use it, and what requests get by default."""
 
-import json
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import click
 
 from ggrt.cli.options import values
-from ggrt.cli.options.parsing import at_most_one, option_group
-from ggrt.cli.options.prompt import UNTIL_FULL, read_template, template_options
+from ggrt.cli.options.parsing import option_group
+from ggrt.cli.options.prompt import UNTIL_FULL
 from ggrt.cli.options.shared import repeated_option, value_option
+from ggrt.cli.options.templating import Templating, template_options
 from ggrt.datasets.text import read_text
 from ggrt.errors import InputError
-
-KEY_VARIABLE = "LLAMA_API_KEY"
 
 _KEY = re.compile(r"[!-~]+( +[!-~]+)*")  # what a header can carry
 
@@ -39,14 +36,9 @@ class Listening:
             raise click.UsageError("--ssl-key-file needs a certificate; name it with --ssl-cert-file")
 
     def read_keys(self) -> tuple[str, ...]:
-        """Return the flags' keys, or else the variable's. An empty one is refused, not taken for none."""
+        """Return the keys that were given, and those of the file. An empty file is not taken for none."""
         if self.key_file is None:
-            if self.keys or KEY_VARIABLE not in os.environ:
-                return self.keys
-            try:
-                return _keys(os.environ[KEY_VARIABLE])
-            except ValueError as error:
-                raise InputError(f"{KEY_VARIABLE}: {error}", "correct it", "unset it") from None
+            return self.keys
         lines = [line.strip() for line in read_text(self.key_file).splitlines()]
         keys = [line for line in lines if line and not line.startswith("#")]
         if not (keys and all(map(_KEY.fullmatch, keys))):
@@ -55,7 +47,7 @@ class Listening:
 
 
 @dataclass(frozen=True)
-class Replying:
+class Replying(Templating):
     """The options of a server that writes text."""
 
     parallel: int
@@ -65,18 +57,6 @@ class Replying:
     reverse_prompts: tuple[str, ...]
     escape: bool
     special: bool
-    chat_template: str | None
-    chat_template_file: Path | None
-    template_kwargs: dict[str, Any] | None
-    reasoning: str
-    reasoning_budget: int
-    reasoning_effort: str
-    reasoning_format: str
-
-    def __post_init__(self) -> None:
-        at_most_one({"--chat-template": self.chat_template, "--chat-template-file": self.chat_template_file})
-        if self.reasoning == "on" and not self.reasons:
-            raise click.UsageError("--reasoning on needs some budget and some effort; leave one flag out")
 
     @property
     def stops(self) -> tuple[str, ...]:
@@ -84,19 +64,6 @@ class Replying:
         return (
             tuple(os.fsdecode(values.unescape(os.fsencode(text))) for text in texts) if self.escape else texts
         )
-
-    @property
-    def reasons(self) -> bool | None:
-        is_off = self.reasoning_budget == 0 or self.reasoning_effort == "none"
-        return False if is_off else {"on": True, "off": False}.get(self.reasoning)
-
-    @property
-    def template_variables(self) -> dict[str, Any]:
-        effort = {} if self.reasoning_effort == "default" else {"reasoning_effort": self.reasoning_effort}
-        return effort | (self.template_kwargs or {})
-
-    def read_template(self) -> str | None:
-        return read_template(self.chat_template_file) if self.chat_template_file else self.chat_template
 
 
 def names(text: str) -> tuple[str, ...]:
@@ -126,21 +93,6 @@ def _prefix(text: str) -> str:
     return text.removesuffix("/")
 
 
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        if isinstance(given := json.loads(text), dict):
-            return given
-    except (ValueError, RecursionError):
-        pass
-    raise ValueError(f'{text!r:.60} is not a JSON object, such as {{"enable_thinking": false}}')
-
-
-def _budget(text: str) -> int:
-    if (budget := values.integer(-1)(text)) > 0:
-        raise ValueError("only -1 and 0 are supported; limit the whole reply with -n")
-    return budget
-
-
 listening_options = option_group(
     "listening",
     Listening,
@@ -159,13 +111,12 @@ listening_options = option_group(
         *("--api-key", "keys"),
         read=_keys,
         metavar="KEY,...",
-        help=f"Ask requests for one of these keys. By default, those in {KEY_VARIABLE}.",
+        help="Ask requests for one of these keys. By default, those in LLAMA_API_KEY.",
     ),
     value_option(
         *("--api-key-file", "key_file"),
         read=Path,
         metavar="FILE",
-        envvar="LLAMA_ARG_API_KEY_FILE",  # or a server that llama-server kept closed would be open
         help="Read a key from each line.",
     ),
     value_option("--ssl-cert-file", read=Path, metavar="FILE", help="Serve HTTPS with this PEM certificate."),
@@ -190,9 +141,7 @@ listening_options = option_group(
     ),
 )
 
-replying_options = option_group(
-    "replying",
-    Replying,
+slot_options = (
     value_option(
         *("-np", "--parallel"),
         read=values.integer(-1, 1024),
@@ -206,6 +155,11 @@ replying_options = option_group(
         default=8192,
         help="The most spare RAM to take for earlier prompts; -1 for no limit.",
     ),
+)
+replying_options = option_group(
+    "replying",
+    Replying,
+    *slot_options,
     click.option(
         "--cache-prompt/--no-cache-prompt", default=True, help="Reuse what prompts share. On by default."
     ),
@@ -226,23 +180,4 @@ replying_options = option_group(
     ),
     click.option("-sp", "--special", is_flag=True, help="Show control tokens in text completions."),
     *template_options,
-    value_option(
-        *("--chat-template-kwargs", "template_kwargs"),
-        read=_json_object,
-        metavar="JSON",
-        help="Variables for the template, which a request's chat_template_kwargs add to.",
-    ),
-    value_option(
-        "--reasoning-budget", read=_budget, metavar="-1|0", default=-1, help="0 means --reasoning off."
-    ),
-    click.option(
-        "--reasoning-effort", metavar="LEVEL", default="default", help="For the template, such as low."
-    ),
-    value_option(
-        "--reasoning-format",
-        read=values.choice("auto", "deepseek", "none"),
-        metavar="auto|deepseek|none",
-        default="auto",
-        help="none leaves reasoning in the content. The others set it apart.",
-    ),
 )

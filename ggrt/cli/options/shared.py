@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Sequence
 
 import click
 
 from ggrt.cli import terminal
 from ggrt.cli.options import values
+from ggrt.cli.options.flags import remark
 from ggrt.cli.options.parsing import Callback, Decorator, OptionalValue, option_group
 from ggrt.cli.options.remedies import as_flag
 from ggrt.errors import DeviceError
@@ -112,6 +114,50 @@ list_devices_option: Decorator = click.option(
     help="List the GPUs and exit.",
 )
 
+
+def split_mode(text: str) -> str:
+    """Read -sm. The modes that cut each matrix among GPUs give the same results as the one that does not."""
+    mode = values.choice("none", "layer", "row", "tensor")(text)
+    if mode in ("none", "layer"):
+        return mode
+    remark(f"-sm {mode} runs as -sm layer: each GPU holds whole layers, in the shares of -ts")
+    return "layer"
+
+
+def _margin(text: str) -> int:
+    """Read MiB as bytes. llama.cpp takes a number for each GPU, and the largest is enough for all."""
+    return max(values.listed(values.integer(0))(text)) << 20
+
+
+def _set_priority(ctx: click.Context, _: click.Parameter, level: int) -> None:
+    """Set the process's priority. Threads take it as they start, and none has started yet."""
+    if not level or ctx.resilient_parsing:
+        return
+    import psutil
+
+    if sys.platform == "win32":
+        classes = {-1: "BELOW_NORMAL", 1: "ABOVE_NORMAL", 2: "HIGH", 3: "HIGH"}
+        priority = getattr(psutil, f"{classes[level]}_PRIORITY_CLASS")
+    else:
+        priority = {-1: 5, 1: -5, 2: -10, 3: -20}[level]
+    try:
+        psutil.Process().nice(priority)
+    except psutil.AccessDenied:
+        remark(f"--prio {level} changes nothing here: this user may not raise a priority")
+
+
+priority_option = value_option(
+    "--prio",
+    read=values.integer(-1, 3),
+    default=0,
+    expose_value=False,
+    callback=_set_priority,
+    help="The process's priority, from -1 (low) to 3. Above 0 it needs the right to raise it.",
+)
+preset_option = click.option(
+    "--preset", metavar="NAME", expose_value=False, help="Take the defaults of [presets.NAME] in config.toml."
+)
+
 gpu_options = option_group(
     "gpus",
     GpuSettings,
@@ -125,7 +171,7 @@ gpu_options = option_group(
     ),
     value_option(
         *("-fitt", "--fit-target", "margin"),
-        read=lambda text: values.integer(0)(text) << 20,
+        read=_margin,
         metavar="MiB",
         help="Memory to leave free on each GPU. By default, a sixteenth of it, up to 1024.",
     ),
@@ -154,7 +200,7 @@ gpu_options = option_group(
     ),
     value_option(
         *("-sm", "--split-mode"),
-        read=values.choice("none", "layer"),
+        read=split_mode,
         metavar="none|layer",
         help="Use the main GPU only, or share the layers among all (the default).",
     ),
@@ -173,7 +219,7 @@ gpu_options = option_group(
     value_option(
         *("-dev", "--device", "devices"),
         read=values.devices,
-        metavar="NAMES|none",
+        metavar="NAME,...|none",
         help="The GPUs that may be used, such as CUDA0,CUDA1.",
     ),
     click.option(
@@ -225,6 +271,13 @@ def settings_options(context: int, context_help: str, *more: Decorator) -> Decor
             "--mmap/--no-mmap", default=True, help="Let the running model read from its file. On by default."
         ),
         click.option("--mlock", is_flag=True, help="Keep the system from paging out the weights in RAM."),
+        value_option(
+            *("-fitc", "--fit-ctx", "useful_context"),
+            read=values.integer(0),
+            help="With no -c, move layers off the GPU rather than fit a context under N; by default, 4096.",
+        ),
+        priority_option,
+        preset_option,
         *more,
         _correction_options,
         gpu_options,

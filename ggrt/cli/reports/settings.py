@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import click
-from click.core import ParameterSource
 
 from ggrt.cli import terminal
+from ggrt.cli.options.defaults import source_of
 from ggrt.cli.options.sampling import flag_for
 from ggrt.cli.reports.plan import expert_cache_mib
 from ggrt.graph import ops
@@ -24,15 +24,21 @@ _ROPE_TEMPLATES = {
     "yarn_orig_ctx": "original context {}",
     "rope_freqs": "a factor for each frequency",
 }
+_CORRECTING = {  # the parameters that replace each of RoPE's keys
+    "freq_base": ("rope_freq_base",),
+    "scaling.type": ("rope_scaling", "rope_scale", "rope_freq_scale"),
+    "scaling.factor": ("rope_scale", "rope_freq_scale"),
+    "scaling.original_context_length": ("yarn_context",),
+}
 _ALWAYS_REPORTED = "temperature", "top_k", "top_p", "min_p"
 
 
 class Setting(NamedTuple):
     value: Any
-    source: Source
+    source: str  # a `Source`, a variable, or the configuration file and its table
 
     def shown(self, template: str = "{}") -> str:
-        return f"{template.format(self.value)} ({self.source.value})"
+        return f"{template.format(self.value)} ({self.source})"
 
 
 def settings_in_effect(model: Header, fit: Fit, asked: Settings) -> dict[str, Setting]:
@@ -70,18 +76,24 @@ def settings_lines(settings: Mapping[str, Setting]) -> Iterator[str]:
     yield f"RoPE: {', '.join(rope) or 'none'}"
 
 
-def sampling_line(model: Header, sampling: Sampling, from_file: Collection[str]) -> str:
-    """List the main sampling settings, and any other that a file can give and that is not at its default."""
-    phrases = []
+def sampling_in_effect(model: Header, sampling: Sampling, from_file: Collection[str]) -> dict[str, Setting]:
+    """Return the main sampling settings, and any other that a model can give and that is not the default."""
+    found = {}
     for field, key in KEYS.items():
-        if field in from_file:
-            source = model.metadata.source_of(key)
-        else:
-            source = Source.FLAG if _given(field) else Source.DEFAULT
+        parameters = (field, "sampler_letters") if field == "samplers" else (field,)
+        source = _corrected(model, key) if field in from_file else _source(*parameters)
         if source is not Source.DEFAULT or field in _ALWAYS_REPORTED:
             value = getattr(sampling, field)
-            setting = Setting(";".join(value) if field == "samplers" else f"{value:g}", source)
-            phrases.append(f"{flag_for(field).lstrip('-')} {setting.shown()}")
+            name = flag_for(field).lstrip("-")
+            found[name] = Setting(";".join(value) if field == "samplers" else value, source)
+    return found
+
+
+def sampling_line(model: Header, sampling: Sampling, from_file: Collection[str]) -> str:
+    phrases = [
+        f"{name} {setting.shown('{}' if isinstance(setting.value, str) else '{:g}')}"
+        for name, setting in sampling_in_effect(model, sampling, from_file).items()
+    ]
     return f"sampling: {', '.join(phrases)}"
 
 
@@ -105,7 +117,7 @@ def _asked_context(model: Header, asked: Settings) -> Setting:
     if asked.context:
         return Setting(asked.context, _source("context"))
     trained = model.hyperparameters.trained_context
-    return Setting(trained, model.metadata.source_of(_key(model, "context_length")))
+    return Setting(trained, _corrected(model, _key(model, "context_length")))
 
 
 def _cache(asked: Settings) -> dict[str, Setting]:
@@ -118,10 +130,10 @@ def _cache(asked: Settings) -> dict[str, Setting]:
 def _placement(model: Header, fit: Fit) -> dict[str, Setting]:
     placement, machine = fit.plan.placement, fit.machine
     if machine.offload.gpus:
-        layers = Source.FITTED if machine.fit_layers else Source.FLAG
+        layers = Source.FITTED if machine.fit_layers else _source("gpu_layers")
     else:
         flags = click.get_current_context().params
-        layers = Source.FLAG if flags["gpu_layers"] == 0 or flags["devices"] == () else Source.DEFAULT
+        layers = _source(*(name for name, off in (("gpu_layers", 0), ("devices", ())) if flags[name] == off))
     experts = _source("cpu_moe", "cpu_moe_blocks")
     if placement.host_expert_blocks > machine.offload.host_experts:
         experts = Source.FITTED
@@ -142,7 +154,7 @@ def _expert_cache(fit: Fit) -> dict[str, Setting]:
     layers = plan.cached_layers or cacheable_layers(plan.graph, plan.placement)
     if not (layers and plan.work.may_cache_experts):
         return {}
-    source = Source.FLAG if _given("moe_cache_mib") else Source.FITTED
+    source = source_of("moe_cache_mib") or Source.FITTED
     return {
         "moe_cache_mib": Setting(expert_cache_mib(fit), source),
         "cached_experts": Setting(layers[0].slots, source),
@@ -159,7 +171,7 @@ def _rope(model: Header) -> dict[str, Setting]:
     def setting(*names: str) -> Setting:
         keys = [_key(model, f"rope.{name}") for name in names]
         value = next(filter(None, (model.metadata.used[key] for key in keys)), 1.0)
-        return Setting(value, model.metadata.source_of(*keys))
+        return Setting(value, _corrected(model, *keys))
 
     scaling, factor = setting("scaling.type"), setting("scaling.factor", "scale_linear")
     found = {"rope_freq_base": setting("freq_base"), "rope_scaling": scaling}
@@ -178,9 +190,12 @@ def _key(model: Header, name: str) -> str:
     return model.hyperparameters.key(name)
 
 
-def _source(*parameters: str) -> Source:
-    return Source.FLAG if any(map(_given, parameters)) else Source.DEFAULT
+def _source(*parameters: str) -> str:
+    return next(filter(None, map(source_of, parameters)), Source.DEFAULT)
 
 
-def _given(parameter: str) -> bool:
-    return click.get_current_context().get_parameter_source(parameter) is ParameterSource.COMMANDLINE
+def _corrected(model: Header, *keys: str) -> str:
+    """Return the source of a setting in the metadata. If that was corrected, it is whatever corrected it."""
+    if (source := model.metadata.source_of(*keys)) is not Source.FLAG:
+        return source
+    return _source(*_CORRECTING.get(keys[0].partition(".rope.")[2], ()), "overrides")
