@@ -60,10 +60,16 @@ def _around_section(output: Output) -> tuple[str, str]:
 def _paragraphs(comparison: Comparison, card: Path, plot: Path | None) -> list[str]:
     title, (_, first) = escaped(comparison.title), comparison.quants[0]
     texts = f" of {escaped(', '.join(comparison.texts))}" if comparison.texts else ""
+    if comparison.answers:
+        extent = f", which are the right answers to {first.chunks:,} tasks"
+    elif comparison.places:
+        extent = f", which are the assistant's turns of {first.chunks:,} chats"
+    else:
+        extent = f" in chunks of {comparison.context}"
     paragraphs = [
         table_of(comparison).rstrip(),
         f"`ggrt compare` measured each quant of {title} against {escaped(comparison.base.name)}, on "
-        f"{first.tokens:,} tokens{texts} in chunks of {comparison.context}. The lower its KL divergence, the "
+        f"{first.tokens:,} tokens{texts}{extent}. The lower its KL divergence, the "
         "closer a quant is to the base. ± is one standard error.",
     ]
     if plot:

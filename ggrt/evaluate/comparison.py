@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ggrt.errors import InputError
 from ggrt.evaluate.distributions import TOKEN_COMPARISON, Distributions, compare_rows
+from ggrt.evaluate.passages import PassageJob, Record, by_record
 from ggrt.evaluate.tiles import cut, over_slabs
 from ggrt.evaluate.windows import WindowJob, Windows
 from ggrt.formats.logits import LOG_RANGE, LogitsFile
@@ -107,27 +108,71 @@ class LiveBaseJob(ComparisonJob):
         super().__init__([base], tested, windows, batch_tokens, threads)
 
     def measure(self, index: int, outputs: Sequence[ModelOutput]) -> NDArray[Any]:
-        base, *tested = outputs
-        targets = self.targets(index)
-        compared = np.empty((len(tested), len(targets)), TOKEN_COMPARISON)
-        for tile in cut(len(targets)):
-            slabs = self._slabs(base.head.logits(base.hidden[tile]))
-            for rows, output in zip(compared, tested, strict=True):
-                rows[tile] = self._compare(slabs, output.head.logits(output.hidden[tile]), targets[tile])
-        return compared
+        return _beside_base(outputs, self.targets(index), self._threads)
 
-    def _slabs(self, logits: NDArray[np.float32]) -> dict[int, Distributions]:
-        """Return the base's distributions a few rows at a time, keyed by their first row."""
-        return dict(
-            over_slabs(
-                lambda rows: (rows.start, Distributions.of_logits(logits[rows])), logits.shape, self._threads
-            )
-        )
 
-    def _compare(
-        self, slabs: dict[int, Distributions], logits: NDArray[np.float32], targets: NDArray[np.int32]
-    ) -> NDArray[Any]:
-        def compare(rows: slice) -> NDArray[Any]:
-            return compare_rows(slabs[rows.start], Distributions.of_logits(logits[rows]), targets[rows])
+class PassageComparisonJob(PassageJob[NDArray[Any]]):
+    """Compares models with a base that runs beside them, on the scored tokens of chats or tasks."""
 
-        return np.concatenate(over_slabs(compare, logits.shape, self._threads))
+    name = "compare-records"
+    wants = Want.LOGITS
+
+    def __init__(
+        self, models: list[Header], records: list[Record], batch_tokens: int, threads: int | None
+    ) -> None:
+        """The first of the `models` is the base."""
+        super().__init__(models, records, batch_tokens)
+        self._threads = threads
+
+    def start(self) -> Totals:
+        return {"tokens": np.empty((len(self.models) - 1, 0), TOKEN_COMPARISON)}
+
+    def measure(self, index: int, outputs: Sequence[ModelOutput]) -> NDArray[Any]:
+        rows = self.scored_rows(index)
+        targets = np.array([token for each in self.passages_of(index) for token in each.targets], np.int32)
+        scored = [output._replace(hidden=output.hidden[rows]) for output in outputs]
+        return _beside_base(scored, targets, self._threads)
+
+    def fold(self, totals: Totals, index: int, partial: NDArray[Any]) -> Totals:
+        records = self.records_of(index)
+        self.check(index, self.models[0], by_record(partial[0]["base_loss"], records))
+        for model, rows in zip(self.models[1:], partial, strict=True):
+            self.check(index, model, by_record(rows["loss"], records))
+            self.check(index, model, by_record(rows["divergence"], records))
+        return {"tokens": np.concatenate([totals["tokens"], partial], axis=1)}
+
+    def comparisons(self, totals: Totals) -> list[list[NDArray[Any]]]:
+        """Return each tested model's TOKEN_COMPARISON rows for each record, once all are scored."""
+        return [by_record(rows, self.records) for rows in totals["tokens"]]
+
+
+def _beside_base(
+    outputs: Sequence[ModelOutput], targets: NDArray[np.int32], threads: int | None
+) -> NDArray[Any]:
+    """Compare the other outputs with the first: (tested models, targets)."""
+    base, *tested = outputs
+    compared = np.empty((len(tested), len(targets)), TOKEN_COMPARISON)
+    for tile in cut(len(targets)):
+        slabs = _slabs(base.head.logits(base.hidden[tile]), threads)
+        for rows, output in zip(compared, tested, strict=True):
+            rows[tile] = _compare(slabs, output.head.logits(output.hidden[tile]), targets[tile], threads)
+    return compared
+
+
+def _slabs(logits: NDArray[np.float32], threads: int | None) -> dict[int, Distributions]:
+    """Return the base's distributions a few rows at a time, keyed by their first row."""
+    return dict(
+        over_slabs(lambda rows: (rows.start, Distributions.of_logits(logits[rows])), logits.shape, threads)
+    )
+
+
+def _compare(
+    slabs: dict[int, Distributions],
+    logits: NDArray[np.float32],
+    targets: NDArray[np.int32],
+    threads: int | None,
+) -> NDArray[Any]:
+    def compare(rows: slice) -> NDArray[Any]:
+        return compare_rows(slabs[rows.start], Distributions.of_logits(logits[rows]), targets[rows])
+
+    return np.concatenate(over_slabs(compare, logits.shape, threads))

@@ -19,6 +19,8 @@ class Divergence:
     def __init__(self) -> None:
         self._divergences: list[NDArray[np.float64]] = []
         self._deltas: list[NDArray[np.float64]] = []
+        self.chunk_losses: list[float] = []  # their sums, as are the base's
+        self.base_chunk_losses: list[float] = []
         self._loss = self._base_loss = self._excess_loss = Moments()
         self._divergence = self._delta = self._squared_delta = self._same_top = Moments()
 
@@ -36,6 +38,8 @@ class Divergence:
         delta = np.exp(-loss) - np.exp(-base_loss)
         self._divergences.append(divergence)
         self._deltas.append(delta)
+        self.chunk_losses.append(float(loss.sum()))
+        self.base_chunk_losses.append(float(base_loss.sum()))
         self._loss += Moments.of(loss)
         self._base_loss += Moments.of(base_loss)
         self._excess_loss += Moments.of(loss - base_loss)
@@ -47,6 +51,15 @@ class Divergence:
     @property
     def chunks(self) -> int:
         return len(self._divergences)
+
+    @property
+    def chunk_tokens(self) -> NDArray[np.int64]:
+        return np.array(list(map(len, self._divergences)), np.int64)
+
+    @property
+    def chunk_divergences(self) -> NDArray[np.float64]:
+        """The sum of each chunk's divergences."""
+        return np.array([divergences.sum() for divergences in self._divergences])
 
     @property
     def tokens(self) -> int:

@@ -1,6 +1,7 @@
 """Perplexity of the assistant's turns of chats, with a figure for each chat."""
 
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from itertools import islice
@@ -71,19 +72,14 @@ class RepliesJob(PassageJob[list[NDArray[np.float64]]]):
     def figures(self, totals: Totals) -> list[dict[str, Any]]:
         """Describe each chat's result, as JSON."""
         return [
-            record_figures(record, loss.mean.value)
+            record_figures(record.place, loss.count, loss.total)
             for record, loss in zip(self.records, self.losses(totals), strict=True)
         ]
 
 
-def record_figures(record: Record, mean_loss: float) -> dict[str, Any]:
-    count = record.scored_tokens
-    return {
-        "place": record.place,
-        "scored_tokens": count,
-        "logprob": -mean_loss * count,
-        "perplexity": float(np.exp(mean_loss)),
-    }
+def record_figures(place: str, tokens: int, loss: float) -> dict[str, Any]:
+    """Describe a record's total loss as JSON."""
+    return {"place": place, "scored_tokens": tokens, "logprob": -loss, "perplexity": math.exp(loss / tokens)}
 
 
 def _passages(replies: Iterable[Reply], context: int) -> tuple[list[Passage], bool]:

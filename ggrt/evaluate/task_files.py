@@ -83,7 +83,12 @@ def read_multiple_choice(path: Path) -> list[Task]:
     """Read tasks from JSON or Parquet records, or in llama.cpp's binary format."""
     data = read_bytes(path, decompress=True)
     records = records_in(path, data, [name for names in FIELDS.values() for name in names])
-    return _binary_tasks(data, path) if records is None else list(map(_as_task, read_questions(records)))
+    if records is None:
+        return _binary_tasks(data, path)
+    try:
+        return list(map(_as_task, read_questions(records)))
+    except InputError as error:  # the flags that read a text in another way do nothing for tasks
+        raise InputError(error.cause, *(each for each in error.remedies if isinstance(each, str))) from None
 
 
 def _as_task(question: Question) -> Task:

@@ -114,6 +114,7 @@ SUITES = {
         Suite("multiple-choice", task_files.read_multiple_choice, selection.sampled, endings),
     )
 }
+MULTIPLE_CHOICE = SUITES["multiple-choice"]
 
 
 class TaskJob(PassageJob[NDArray[np.float64]]):

@@ -142,7 +142,9 @@ def test_python(page):
     source = "".join(text for _, text in blocks(page, "python"))
     code = compile(source, str(page), "exec")
     if "import ggrt" in source:
-        for name in re.findall(r'(?:(?:Path|Model)\(|lora=\{|draft_model=|multiple_choice\(.+?, )"(.+?)"', source):
+        for name in re.findall(
+            r'(?:(?:Path|Model)\(|lora=\{|draft_model=|multiple_choice\(.+?, )"(.+?)"', source
+        ):
             provide(Path(name))
         exec(code, {})
 

@@ -14,10 +14,10 @@ from ggrt.cli.reports.perplexity import PerplexityReport
 from ggrt.cli.reports.replies import RepliesReport
 from ggrt.cli.reports.settings import note_job_settings
 from ggrt.cli.reports.task import TaskReport
-from ggrt.comparing.run import Comparison, compare
+from ggrt.comparing.run import Comparison, Scope, compare
 from ggrt.datasets.corpus import Corpus
 from ggrt.errors import InputError
-from ggrt.evaluate.comparison import SavedBaseJob
+from ggrt.evaluate.comparison import LiveBaseJob, PassageComparisonJob, SavedBaseJob
 from ggrt.evaluate.perplexity import BaseLogitsJob, LossJob, PerplexityJob
 from ggrt.evaluate.replies import RepliesJob, scored_replies
 from ggrt.evaluate.task_files import Task
@@ -108,10 +108,20 @@ class Scoring:
         self._run(suite.name, job, report.update)
         report.finish()
 
-    def compare(self, quants: list[Path], corpus: Corpus, chunks: int | None) -> Comparison:
+    def compare(self, quants: list[Path], corpus: Corpus, most: int | None, scope: Scope) -> Comparison:
+        def announce(job: LiveBaseJob | PassageComparisonJob) -> None:
+            if isinstance(job, LiveBaseJob):
+                self._announce("compare", "computing", job)
+            else:
+                note_job_settings(self.header, self._settings, job.longest)
+                terminal.note(
+                    f"compare: scoring {len(job.records)} {'tasks' if scope == 'tasks' else 'chats'}"
+                )
+
         return compare(
-            *(self.header, quants, corpus, chunks, self._settings),
-            on_job=lambda job: self._announce("compare", "computing", job),
+            *(self.header, quants, corpus, most, self._settings),
+            scope=scope,
+            on_job=announce,
             on_progress=ProgressLine("compare"),
         )
 

@@ -103,6 +103,10 @@ def _suite_options(name: str, content: str, default: str) -> list[Decorator]:
     ]
 
 
+multiple_choice_options = _suite_options(
+    "multiple-choice", "JSON Lines or binary multiple-choice tasks", "all"
+)
+
 mode_options = option_group(
     "mode",
     Mode,
@@ -133,7 +137,7 @@ mode_options = option_group(
     click.option("--overwrite", is_flag=True, help="Replace a file of logits that exists."),
     *_suite_options("hellaswag", "HellaSwag tasks", str(HELLASWAG_TASKS)),
     *_suite_options("winogrande", "Winogrande tasks", "all"),
-    *_suite_options("multiple-choice", "multiple-choice tasks, as JSON Lines or binary,", "all"),
+    *multiple_choice_options,
 )
 
 

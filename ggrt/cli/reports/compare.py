@@ -2,18 +2,27 @@
 
 from ggrt.cli.reports.divergence import extent, figures
 from ggrt.cli.reports.jobs import write_json
-from ggrt.comparing.run import Comparison, Entry
+from ggrt.comparing.pairs import pairs_of
+from ggrt.comparing.run import Comparison
 
 
 def write_as_json(comparison: Comparison) -> None:
-    def fields(entry: Entry) -> dict[str, object]:
-        return {field: value for field, value in entry._asdict().items() if field != "name"}
+    def fields(model: int) -> dict[str, object]:
+        return {
+            field: value for field, value in comparison.entries[model]._asdict().items() if field != "name"
+        }
 
     _, first = comparison.quants[0]
     write_json(
         {
             **extent(comparison.context, first),
-            "base": fields(comparison.base) | {"perplexity": first.base_perplexity._asdict()},
-            "quants": [fields(entry) | figures(found) for entry, found in comparison.quants],
+            "base": fields(0)
+            | {"perplexity": first.base_perplexity._asdict()}
+            | comparison.record_figures(0),
+            "quants": [
+                fields(model) | figures(found) | comparison.record_figures(model)
+                for model, (_, found) in enumerate(comparison.quants, 1)
+            ],
+            "pairs": [pair.figures() for pair in pairs_of(comparison)],
         }
     )
