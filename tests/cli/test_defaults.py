@@ -192,7 +192,7 @@ def test_a_key_reads_as_its_flag(configure, line, flags, encoding):
         ("chunks = 5", "chunks: there is no such setting here; put it under [perplexity]"),
         ("[chat]\nport = 1", "[chat] port: there is no such setting here; put it under [serve]"),
         ("[serve]\nport = 70000", "[serve] port: '70000' is not a whole number"),
-        ("[chats]\ntemp = 1", "chats: there is no such setting here; a table at the top"),
+        ("[talk]\ntemp = 1", "talk: there is no such setting here; a table at the top"),
         ("[preset.a]\ntemp = 1", "preset: there is no such setting here; a table at the top"),
         ("[presets.a]\ntfs = 1", "[presets.a] tfs: there is no such setting here; the nearest sampler"),
         ("[presets]\ntemp = 1", "presets needs names"),
