@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from ggrt.errors import InputError, ModelError
@@ -91,7 +92,7 @@ def fetch_model(spec: str, progress: Progress | None = None, *, update: bool = F
     With `update`, a download is made again if the hub has a newer one.
     """
     request = ModelRequest.parse(spec)
-    found = find(request, _conversions_of, progress, update=update)
+    found = find(request, partial(_conversions_of, request), progress, update=update)
     path = found if isinstance(found, Path) else _converted(request, found, progress)
     request.note_use(path)
     return path
@@ -120,12 +121,18 @@ def fetch_config(name: str) -> Path:
     return repository.fetch("config.json").parent
 
 
-def _conversions_of(repository: Repository) -> set[str]:
-    """Return the named types that a repository can be converted to, which are none without a checkpoint."""
+def _conversions_of(request: ModelRequest, repository: Repository) -> set[str]:
+    """Return the named types that a repository can be converted to, which are none without a checkpoint.
+
+    One that needs calibration counts only if it is asked for, so that it is refused with its reason.
+    """
     files = repository.files
     is_checkpoint = "config.json" in files and (_WEIGHTS in files or _INDEX in files)
     is_whole = is_checkpoint and (not repository.is_cached or _has_all_weights(repository))
-    return set(Mix.__members__) if is_whole else set()
+    names = {
+        name for name, mix in Mix.__members__.items() if name == request.quant or not mix.needs_importance
+    }
+    return names if is_whole else set()
 
 
 def _has_all_weights(snapshot: Repository) -> bool:
@@ -156,6 +163,11 @@ def _convert(repository: Repository, type_name: str, destination: Path, progress
     from ggrt.converting import OUTPUT_TYPES, convert_folder, exact_type
 
     folder, mix = _fetch_checkpoint(repository, progress), Mix[type_name]
+    if mix.needs_importance:
+        raise InputError(
+            f"{repository.name} has no {type_name}, and making {type_name} needs calibration",
+            "choose :IQ3_S or :Q2_K, or make it with `ggrt convert` and `ggrt quantize -f TEXT`",
+        )
     # Runs that start together take turns, and all but the first find the work done.
     with Output(destination, ANY_FILE, wait=-1) as output:
         if output.replaces_a_file:

@@ -8,7 +8,19 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from ggrt.errors import InputError
 from ggrt.formats.blocks import TensorType
-from ggrt.quantizing.mixes import VALUES, WRITTEN_TYPES, Mix, Place, Traits, block_type, fitting, head_type
+from ggrt.quantizing.mixes import (
+    VALUES,
+    WRITTEN_TYPES,
+    Mix,
+    Place,
+    Traits,
+    block_type,
+    counts_matrices,
+    embedding_type,
+    fitting,
+    head_type,
+    needs_importance,
+)
 
 if TYPE_CHECKING:
     from ggrt.arch.hyperparameters import Hyperparameters
@@ -83,30 +95,32 @@ def types_of_mix(
     kv_heads = sizes.of_block(0).kv_heads
     group = kv_heads and sizes.heads // kv_heads
     model = Traits(sizes.architecture, sizes.stored_blocks, group, sizes.experts, calibrated)
-    places = _places(model, matrices)
+    places = _places(mix, model, matrices)
     tied = any(matrix.makes_logits and matrix.is_embedding for matrix in matrices)
 
     def choose(matrix: "Matrix") -> TensorType:
         if pure:
             return mix.base
         if matrix.makes_logits or (tied and matrix.is_embedding):
-            return head_type(mix, model)
+            return head_type(mix, model, matrix.columns)
+        if matrix.is_embedding:
+            return embedding_type(mix)
         return block_type(mix, model, matrix.kind, places[matrix]) if matrix in places else mix.base
 
     return _fitted({matrix: choose(matrix) for matrix in matrices})
 
 
-def _places(model: Traits, matrices: Sequence["Matrix"]) -> dict["Matrix", Place]:
+def _places(mix: Mix, model: Traits, matrices: Sequence["Matrix"]) -> dict["Matrix", Place]:
     """Number the blocks' matrices as llama-quantize does. It counts some kinds, which a block may lack."""
     blocks = {matrix: matrix.block for matrix in matrices if matrix.block is not None}
-    ordered = sorted(blocks, key=blocks.__getitem__)
+    ordered = sorted(blocks, key=lambda matrix: (blocks[matrix], matrix.name))
     values = [matrix for matrix in ordered if matrix.kind in VALUES]
-    downs = [matrix for matrix in ordered if matrix.kind.startswith("ffn_down") and model.experts <= 1]
-    return {
-        **{matrix: Place(block, model.blocks) for matrix, block in blocks.items()},
-        **{matrix: Place(number, len(values)) for number, matrix in enumerate(values)},
-        **{matrix: Place(number, model.blocks) for number, matrix in enumerate(downs)},
-    }
+    places = {matrix: Place(block, model.blocks) for matrix, block in blocks.items()}
+    places |= {matrix: Place(number, len(values)) for number, matrix in enumerate(values)}
+    for kind in ("ffn_down", "ffn_gate", "ffn_up") if counts_matrices(mix, model) else ():
+        alike = (matrix for matrix in ordered if matrix.kind.startswith(kind))
+        places |= {matrix: Place(number, model.blocks) for number, matrix in enumerate(alike)}
+    return places
 
 
 def refuse_requantizing(types: Types) -> None:
@@ -117,6 +131,19 @@ def refuse_requantizing(types: Types) -> None:
                 "start from an F16 or BF16 file, give --allow-requantize, "
                 f"or keep it with --tensor-type {matrix.kind}={matrix.type.name}",
             )
+
+
+def refuse_guessing(mix: Mix, types: Types, *, dry_run: bool) -> None:
+    """Refuse, as llama-quantize does, the types that need importances. A dry run only warns of them."""
+    for matrix, chosen in types.items():
+        is_exempt = matrix.is_embedding or matrix.makes_logits or chosen is matrix.type
+        if needs_importance(mix, chosen) and not is_exempt:
+            cause = f"{matrix.name} would be {chosen.name}, which is too coarse without calibration"
+            remedy = "give a text with -f, or an importance matrix with --imatrix"
+            if not dry_run:
+                raise InputError(cause, remedy)
+            _log.warning("%s; to write the file, %s", cause, remedy)
+            return
 
 
 def _fitted(wanted: Types) -> Types:

@@ -13,7 +13,7 @@ from ggrt.errors import InputError
 from ggrt.jobs.resuming import Progress, ignore
 from ggrt.quantizing import sharding
 from ggrt.quantizing.calibration import Calibration
-from ggrt.quantizing.choosing import refuse_requantizing, types_of_mix
+from ggrt.quantizing.choosing import refuse_guessing, refuse_requantizing, types_of_mix
 from ggrt.quantizing.editing import read_edited
 from ggrt.quantizing.importance import UNIFORM, Importance
 from ggrt.quantizing.matrices import matrices_of
@@ -131,6 +131,8 @@ class _Planner:
         types = types_of_mix(mix, self._model.hyperparameters, free, calibrated=calibrated, pure=request.pure)
         if not request.allow_requantize:
             refuse_requantizing(types)
+        if not calibrated:
+            refuse_guessing(mix, self._pinned | types, dry_run=request.dry_run)
         return replace(self._copy, types=self._pinned | types, file_type=mix.file_type)
 
     def allowance(self, target: Target) -> Allowance:

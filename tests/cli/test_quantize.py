@@ -230,17 +230,24 @@ def test_a_full_disk_is_noticed_before_and_during_the_work(ggrt, out, monkeypatc
     assert not list(out.parent.iterdir())
 
 
+@pytest.mark.parametrize("words", ["IQ2_M", "IQ3_XS", "Q2_K_S", "Q8_0 --tensor-type ffn_up=iq1_s"])
+def test_the_coarsest_types_need_calibration(ggrt, out, words):
+    model = TinyModel(width=256, feed_forward=256, head_size=32, weight_type=TensorType.F16)
+    assert "-f, or an importance matrix" in ggrt("quantize", model.path, out, *words.split()).refusal(1)
+    assert not list(out.parent.iterdir())
+
+
 @pytest.mark.parametrize(
     ("words", "status", "cause"),
     [
         ("IN OUT", 2, "no type"),
-        ("IN OUT IQ1_S", 2, "'IQ1_S' is not a type"),
-        ("IN IQ3_M 8", 2, "'IQ3_M' is not a type"),
-        ("IN 27 8", 2, "'27' is not a type"),
+        ("IN OUT TQ1_0", 2, "'TQ1_0' is not a type"),
+        ("IN TQ2_0 8", 2, "'TQ2_0' is not a type"),
+        ("IN 37 8", 2, "'37' is not a type"),
         ("IN OUT 8 --bpw 6", 2, "threads with -t"),
         (". Q4_0", 1, "folder"),
-        ("IN OUT Q4_0 --tensor-type attn_v=iq3_s", 1, "does not make IQ3_S"),
-        ("IN OUT Q4_0 --output-tensor-type q9", 2, "not one of Q2_K"),
+        ("IN OUT Q4_0 --tensor-type attn_v=tq2_0", 1, "does not make TQ2_0"),
+        ("IN OUT Q4_0 --output-tensor-type q9", 2, "not one of IQ1_S"),
         ("IN Q4_0 OUT", 2, "only a number of threads"),
         ("IN OUT Q4_0 2 -t 2", 2, "cannot be used together"),
         ("IN OUT Q4_0 --tensor-type q8_0", 2, "PATTERN=TYPE"),

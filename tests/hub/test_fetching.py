@@ -217,7 +217,15 @@ def test_an_unknown_quant_lists_the_known(hub, tmp_path):
     refusal(f"{REPO}:Q9", InputError, "has no Q9; choose one of IQ4_NL, Q4_K_M$")
     hub.files.clear()
     offer_checkpoint(hub, tmp_path)
-    refusal(f"{REPO}:IQ1_S", InputError, "has no IQ1_S; choose one of BF16, F16, F32, IQ4_NL, .*, Q8_0$")
+    refusal(
+        f"{REPO}:TQ1_0", InputError, "has no TQ1_0; choose one of BF16, F16, F32, IQ3_M, IQ3_S, .*, Q8_0$"
+    )
+
+
+@pytest.mark.parametrize("name", ["IQ1_S", "IQ3_XS", "Q2_K_S"])
+def test_a_checkpoint_is_not_made_into_a_type_that_needs_calibration(hub, tmp_path, name):
+    offer_checkpoint(hub, tmp_path)
+    refusal(f"{REPO}:{name}", InputError, f"{name} needs calibration; .*ggrt quantize -f")
 
 
 def test_a_checkpoint_is_quantized_to_a_mix(hub, tmp_path):

@@ -1,5 +1,6 @@
 """The encoders, with the `gguf` package to decode what they write."""
 
+import itertools
 import subprocess
 
 import gguf
@@ -8,6 +9,7 @@ import pytest
 
 from ggrt.cpu.isa import available_isas
 from ggrt.formats.blocks import TensorType
+from ggrt.formats.codebooks import codebook
 from ggrt.formats.imatrix import Entry, Imatrix
 from ggrt.quantizing import encoders
 from ggrt.quantizing.encoders import ENCODED_TYPES, encode
@@ -61,7 +63,7 @@ def test_the_reported_error_is_that_of_the_bytes(tensor_type):
     assert data.shape == (37, tensor_type.row_bytes(512))
     assert error == pytest.approx(((decoded(data, tensor_type) - weights) ** 2 @ importance).sum(), rel=1e-5)
     assert energy == pytest.approx((weights.astype(np.float64) ** 2 @ importance).sum(), rel=1e-9)
-    assert error < 0.1 * energy
+    assert error < (0.2 if tensor_type is TensorType.IQ1_S else 0.1) * energy
 
 
 @pytest.mark.parametrize("tensor_type", BLOCK_TYPES, ids=repr)
@@ -147,12 +149,43 @@ def test_large_weights_are_favoured_only_where_all_columns_count_alike(tensor_ty
     assert informed.sum() < blind.sum()
 
 
+def least_error(octet, importance, tensor_type, shifts):
+    """By trying every entry of the codebook with every allowed choice of signs, or every shift."""
+    grid = codebook(tensor_type).astype(np.float64)
+    if shifts:
+        return min(((grid + shift - octet) ** 2 @ importance).min() for shift in shifts)
+    signs = np.array(list(itertools.product((1, -1), repeat=grid.shape[1])))
+    by_parity = [0, np.inf]  # the least error so far with an even and an odd number of minus signs
+    for run, counts in zip(*(each.reshape(-1, grid.shape[1]) for each in (octet, importance)), strict=True):
+        errors = ((signs[:, None] * grid - run) ** 2 @ counts).min(axis=1)
+        even, odd = (errors[signs.prod(axis=1) == side].min() for side in (1, -1))
+        by_parity = [min(np.add(by_parity, pair)) for pair in ((even, odd), (odd, even))]
+    return min(by_parity) if tensor_type in (TensorType.IQ2_S, TensorType.IQ3_S) else by_parity[0]
+
+
+@pytest.mark.parametrize("name", ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"])
+def test_no_octet_could_be_nearer_at_its_step(name):
+    tensor_type, (weights, importance) = TensorType[name], sample(rows=1, columns=256)
+    importance = np.sqrt(importance)
+    stored = decoded(encode(weights, tensor_type, importance).data, tensor_type)
+    levels = np.array([1, 7, 9]) / 8 if "IQ1" in name else np.unique(codebook(tensor_type))
+    for given, got, counts in zip(
+        *(each.reshape(-1, 16) for each in (weights, stored, importance)), strict=True
+    ):
+        steps = (abs(got).min() / level for level in levels)
+        step = next(s for s in steps if np.isclose(abs(got[:, None]) / s, levels).any(axis=1).all())
+        shifts = {"IQ1_M": [-1 / 8, 1 / 8], "IQ1_S": [got[0] / step - round(got[0] / step)]}.get(name)
+        for octet in slice(8), slice(8, 16):
+            least = least_error(given[octet] / step, counts[octet], tensor_type, shifts)
+            assert ((got - given) / step)[octet] ** 2 @ counts[octet] == pytest.approx(least, rel=1e-5)
+
+
 def test_q8_0_never_uses_minus_128():
     blocks = encode(sample()[0], TensorType.Q8_0, None).data.view(np.int8).reshape(-1, 34)
     assert blocks[:, 2:].min() == -127
 
 
-@pytest.mark.parametrize("tensor_type", [TensorType.Q4_K, TensorType.IQ4_XS], ids=repr)
+@pytest.mark.parametrize("tensor_type", [TensorType.Q4_K, TensorType.IQ4_XS, TensorType.IQ2_XXS], ids=repr)
 def test_instruction_sets_agree(tensor_type, monkeypatch):
     weights, importance = sample()
     expected = encode(weights, tensor_type, importance).data
@@ -163,7 +196,7 @@ def test_instruction_sets_agree(tensor_type, monkeypatch):
 
 @pytest.mark.parametrize(
     ("columns", "tensor_type", "counted"),
-    [(288, TensorType.Q4_K, 288), (256, TensorType.Q4_K, 128), (256, TensorType.IQ2_S, 256)],
+    [(288, TensorType.Q4_K, 288), (256, TensorType.Q4_K, 128), (256, TensorType.TQ2_0, 256)],
 )
 def test_what_a_kernel_would_read_past_is_refused(columns, tensor_type, counted):
     with pytest.raises(ValueError, match="cannot encode"):

@@ -4,7 +4,7 @@ A block is one or more groups of weights, and a weight is `step * level + base`.
 base are F16. With more, each is a small integer, its multiple, times an F16 unit that the block shares.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -117,5 +117,91 @@ FORMATS = {
         + _bits(STEP_MULTIPLES[:8], 4)
         + _dealt(_bits(CODES, 4), 16),
         multiples=range(-32, 32),
+    ),
+}
+
+
+class CodebookFormat(NamedTuple):
+    """A type that stores runs of 4 or 8 weights as entries of its codebook.
+
+    A weight is `step * (sign * level + shift)`, and a step is `scale * unit * (2 * multiple + 1)`.
+    """
+
+    fields: Sequence[Field]
+    scale: float
+    group_size: int
+    multiples: range = range(16)
+    even_signs: bool = False  # an octet stores seven signs, and the eighth makes their count even
+    shift_size: int = 0  # IQ1 has no signs. Instead, this many weights are shifted up or down together.
+
+
+# In those types, the codes are each run's index and each octet's signs. In IQ1, 1 is a shift downward.
+INDICES, SIGNS = CODES[:64], CODES[64:96]
+IQ1_SHIFT = 0.125
+
+
+def _each(count: int, fields: Callable[[int], list[Field]]) -> list[Field]:
+    return [field for number in range(count) for field in fields(number)]
+
+
+def _seven_signs(octet: int) -> list[Field]:
+    return [Field(SIGNS[octet], bit, 1) for bit in range(7)]
+
+
+def _signs_and_multiple(group: int) -> list[Field]:
+    return _each(4, lambda i: _seven_signs(4 * group + i)) + _bits([STEP_MULTIPLES[group]], 4)
+
+
+_OCTETS, _QUADS = _bits(INDICES[:32], 8), _bits(INDICES, 8)
+_OCTET_TOPS = _bits(INDICES[:32], 3, low=8)
+
+CODEBOOK_FORMATS = {
+    TensorType.IQ1_S: CodebookFormat(
+        _STEP
+        + _OCTETS
+        + _each(
+            8,
+            lambda i: [*_OCTET_TOPS[4 * i :][:4], Field(STEP_MULTIPLES[i], 0, 3), Field(SIGNS[4 * i], 0, 1)],
+        ),
+        scale=1,
+        group_size=32,
+        multiples=range(8),
+        shift_size=32,
+    ),
+    TensorType.IQ1_M: CodebookFormat(
+        _OCTETS
+        + _paired(_OCTET_TOPS, _bits(SIGNS, 1))
+        + _each(4, lambda i: [*_bits(STEP_MULTIPLES[4 * i :][:4], 3), Field(STEP_UNIT, 4 * i, 4)]),
+        scale=1,
+        group_size=16,
+        multiples=range(8),
+        shift_size=8,
+    ),
+    TensorType.IQ2_XXS: CodebookFormat(
+        _STEP + _each(8, lambda i: _OCTETS[4 * i :][:4] + _signs_and_multiple(i)),
+        scale=1 / 8,
+        group_size=32,
+        even_signs=True,
+    ),
+    TensorType.IQ2_XS: CodebookFormat(
+        _STEP
+        + _each(32, lambda i: [_OCTETS[i], Field(INDICES[i], 8, 1), *_seven_signs(i)])
+        + _bits(STEP_MULTIPLES, 4),
+        scale=1 / 8,
+        group_size=16,
+        even_signs=True,
+    ),
+    TensorType.IQ2_S: CodebookFormat(
+        _STEP + _OCTETS + _bits(SIGNS, 8) + _bits(INDICES[:32], 2, low=8) + _bits(STEP_MULTIPLES, 4),
+        scale=1 / 8,
+        group_size=16,
+    ),
+    TensorType.IQ3_XXS: CodebookFormat(
+        _STEP + _QUADS + _each(8, _signs_and_multiple), scale=1 / 4, group_size=32, even_signs=True
+    ),
+    TensorType.IQ3_S: CodebookFormat(
+        _STEP + _QUADS + _bits(INDICES, 1, low=8) + _bits(SIGNS, 8) + _bits(STEP_MULTIPLES[:8], 4),
+        scale=1,
+        group_size=32,
     ),
 }

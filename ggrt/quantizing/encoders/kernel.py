@@ -8,8 +8,10 @@ from ggrt.cpu.isa import Isa
 from ggrt.cpu.vector import F32, F64, I16, I32, I64, Address, Emitter, Variable, Vec
 from ggrt.formats.blocks import TensorType
 from ggrt.quantizing.encoders import formats
+from ggrt.quantizing.encoders.codebook_search import CodebookSearch
 from ggrt.quantizing.encoders.lanes import Lanes, as_integers, clamped, inverse, magnitude
 from ggrt.quantizing.encoders.levels import nearest_level
+from ggrt.quantizing.encoders.octets import OCTET
 from ggrt.quantizing.encoders.search import Choice, Search
 
 # No format comes near either. Between them, squares and their sums stay normal float32.
@@ -68,7 +70,12 @@ def encode_rows(isa: Isa, tensor_type: TensorType, sources: str) -> Callable[...
 
 class _BlockEncoder:
     def __init__(self, lanes: Lanes, tensor_type: TensorType) -> None:
-        self._lanes, self._emitter, self._format = lanes, lanes.emitter, formats.FORMATS[tensor_type]
+        self._lanes, self._emitter, self._format = (
+            lanes,
+            lanes.emitter,
+            (formats.FORMATS | formats.CODEBOOK_FORMATS)[tensor_type],
+        )
+        self._type = tensor_type
         self._size, self._word_count = tensor_type.block_size, tensor_type.block_bytes // 2
         self._given, self._weights, self._matters = (lanes.vectors(self._size) for _ in range(3))
         self._slots, self._words = lanes.vectors(formats.SLOTS, I32), lanes.vectors(self._word_count, I32)
@@ -98,8 +105,14 @@ class _BlockEncoder:
             self._matters[i] = relative.fma(size_share, 1) * (emphasis + i * 4).load(F32)
 
     def encode(self, importance: Address) -> None:
-        lanes, format = self._lanes, self._format
-        groups = self._size // format.group_size
+        if isinstance(self._format, formats.CodebookFormat):
+            self._encode_octets(importance)
+        else:
+            self._encode_levels(self._format, importance)
+        self._pack()
+
+    def _encode_levels(self, format: formats.Format, importance: Address) -> None:
+        lanes, groups = self._lanes, self._size // format.group_size
         search = Search(lanes, format, groups, self._weights, self._matters)
         extremes = search.fit()
         if format.multiples:
@@ -122,20 +135,30 @@ class _BlockEncoder:
             halves = choice.step, choice.base
         for slot, half in zip((formats.STEP_UNIT, formats.BASE_UNIT), halves, strict=True):
             self._slots[slot] = lanes.isa.narrow_half(half).to(I32)
-        self._pack()
+
+    def _encode_octets(self, importance: Address) -> None:
+        search, size = CodebookSearch(self._lanes, self._type, self._slots), self._format.group_size
+        weights, matters, decoded = self._weights, self._matters, self._lanes.vectors(OCTET)
+        search.choose_units(weights, matters)
+        with self._emitter.loop(0, self._size, size) as start:
+            search.choose_grid(weights.starting(start), matters.starting(start), start // size)
+            with self._emitter.loop(start, start + size, OCTET) as first:
+                search.round(weights.starting(first), matters.starting(first), first, decoded)
+                with self._emitter.loop(0, OCTET) as i:
+                    self._count(first + i, decoded[i], importance)
 
     def _round_group(self, group: Vec, choice: Choice, importance: Address) -> None:
         per_step, size = inverse(choice.step), self._format.group_size
         with self._emitter.loop(group * size, (group + 1) * size) as i:
             exact = (self._weights[i] - choice.base) * per_step
-            level, self._slots[i] = nearest_level(self._lanes, self._format.levels, exact)
-            given, counts = self._given[i], (importance + i * 4).load(F32).to(F64)
-            for total, value in (
-                (self.error, level.fma(choice.step, choice.base) - given),
-                (self.energy, given),
-            ):
-                wide = value.to(F64)
-                total.value = (wide * counts).fma(wide, total.value)
+            level, self._slots[i] = nearest_level(self._lanes, formats.FORMATS[self._type].levels, exact)
+            self._count(i, level.fma(choice.step, choice.base), importance)
+
+    def _count(self, i: Vec, decoded: Vec, importance: Address) -> None:
+        given, counts = self._given[i], (importance + i * 4).load(F32).to(F64)
+        for total, value in ((self.error, decoded - given), (self.energy, given)):
+            wide = value.to(F64)
+            total.value = (wide * counts).fma(wide, total.value)
 
     def _pack(self) -> None:
         """Pack the fields into 16-bit words, shifting them in from the top.
