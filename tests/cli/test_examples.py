@@ -111,6 +111,7 @@ def fetched(name, progress):
 @pytest.fixture(autouse=True)
 def in_an_empty_folder_with_no_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GGRT_DATA", str(tmp_path))
     for user in ("ggrt.fetching", "ggrt.api.model"):
         monkeypatch.setattr(f"{user}.fetch_model", fetched)
 

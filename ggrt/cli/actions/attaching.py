@@ -55,9 +55,9 @@ class Attachments:
                 terminal.tell(f"Left out ({reason}): {_some(list(map(_shown_name, paths)))}")
         self._reads.append(read)
         for name in list(read)[:_LISTED]:
-            terminal.tell(f"{costs[name]:8,}  {name}")
+            terminal.tell(f"{costs[name]:6,} tokens  {name}")
         if others := list(read)[_LISTED:]:
-            terminal.tell(f"{sum(costs[name] for name in others):8,}  {counted(len(others), 'other file')}")
+            terminal.tell(f"{sum(costs[name] for name in others):6,} tokens  {counted(len(others), 'other file')}")
         total = sum(costs.values())
         terminal.tell(
             f"{counted(len(costs), 'file')} will go before your next message: {counted(total, 'token')}, "
