@@ -26,7 +26,7 @@ FILES = {
     "shop/.env": "API_KEY=not-for-the-model\n",
 }
 FLAGS = "--session shop --temp 0 --log-disable"
-TYPED = "/read shop", "Write the function from the TODO. Explain it in one sentence."
+TYPED = "/read shop", "Write the Python function that TODO.md asks for."
 COLUMNS, ROWS = 96, 60
 CELL_WIDTH, CELL_HEIGHT, BORDER = 7.8, 17, 14  # pixels
 COLOURS = {

@@ -4,8 +4,10 @@ import logging
 from bisect import bisect_left
 from collections import abc
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from ggrt.chat.budget import BudgetGuide
 from ggrt.chat.prompt import ChatPrompt, ChatRequest, prepare
 from ggrt.chat.reasoning import mark_reasoning
 from ggrt.chat.template import ChatTemplate
@@ -14,6 +16,7 @@ from ggrt.generate.generator import Generator
 from ggrt.generate.request import Finish
 from ggrt.generate.stops import Piece, before_stop
 from ggrt.runtime.state.prefixes import common_prefix
+from ggrt.sampling.constraints.constraint import constraint
 from ggrt.tokenizer.utf8 import to_text
 
 # When turns must go, enough go to leave this share of the context free, or this many tokens if that is less.
@@ -50,14 +53,14 @@ class Conversation:
         *,
         stops: Sequence[str] = (),
         keep: int | None = 0,
-        reasoning: bool = True,
     ) -> None:
         """Start an empty conversation.
 
         Turns that begin in the first `keep` tokens, or with -1 the first turn, are the last to be dropped.
         With None, no turn is dropped.
         """
-        self.system, self.reasoning = system, reasoning
+        self.system = system
+        self.request = ChatRequest([])  # what each prompt asks for, besides its messages
         self.turns: list[Turn] = []
         self.dropped = range(0)  # the turns that the model no longer sees
         self._dropped_before: dict[int, range] = {}  # each turn, so that taking it back costs no others
@@ -114,6 +117,10 @@ class Conversation:
         self._generator.check_length(self.system or "", "the system message")
         self._generator.check_length(question, "this message")
         prompt, tokenizer = self._fitted_prompt(question, ()), self._generator.tokenizer
+        if budget := self.request.budget:
+            syntax = self._prepared(self.dropped, question).syntax
+            answer = constraint(self._generator.sampling, tokenizer)
+            self._generator.sampler.follow(BudgetGuide(budget, syntax, tokenizer, answer))
         ending = b"".join(tokenizer.piece(token, special=True) for token in prompt[-_PROMPT_END_TOKENS:])
         pieces = self._generator.pieces(self._reply_tokens(prompt, question, max_tokens))
         pieces = before_stop(pieces, self._stops)
@@ -184,5 +191,5 @@ class Conversation:
 
     def _prepared(self, dropped: range, question: str, most: int | None = None) -> ChatPrompt:
         messages = messages_of(self.system, self.turns[: dropped.start] + self.turns[dropped.stop :])
-        request = ChatRequest([*messages, {"role": "user", "content": question}], reasoning=self.reasoning)
+        request = replace(self.request, messages=[*messages, {"role": "user", "content": question}])
         return prepare(request, self._template, self._generator.tokenizer, self._generator.sampling, most)

@@ -163,13 +163,6 @@ def prepare(
     return ChatPrompt(tokens, _text(parts), tokenizer, endings, syntax, guide, request.budget)
 
 
-def with_answer_opened(prompt: Parts, template: ChatTemplate, tokenizer: Tokenizer) -> Parts:
-    """Close any reasoning that a prompt opens, and write any header, so that the answer comes next."""
-    start = _profile_of(template, tokenizer).reply_start(prompt)
-    start.open_answer()
-    return prompt + parts_of(start.text)
-
-
 def _profile_of(template: ChatTemplate, tokenizer: Tokenizer) -> _Profile:
     return _profiles.get(template) or _profiles.setdefault(template, _Profile(template, tokenizer))
 

@@ -50,6 +50,10 @@ class Sampler:
         self._finalists = _finalists(stages[:leading], stages[leading:], settings)
         self._favoured = np.empty(0, np.intp) if self._bias is None else (self._bias > 0).nonzero()[0]
 
+    def follow(self, guide: Guide) -> None:
+        """Take another guide for the next reply."""
+        self._constraint = guide
+
     def start(self) -> None:
         """Begin a reply: the grammar and mirostat start afresh, and the random numbers go on."""
         for state in (self._constraint, self._mirostat):

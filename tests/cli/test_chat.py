@@ -92,7 +92,55 @@ def test_reasoning_is_dimmed_and_probabilities_are_coloured_only_when_asked(chat
 
     assert styles("-rea", "on", "--show-probs") == styles("-rea", "off", "--color") == set()
     assert styles("-rea", "on", "--color") == {"2"}
+    assert styles("-rea", "on", "--color", "--reasoning-format", "none") == set()
     assert set() < styles("-rea", "off", "--color", "--show-probs") <= {"31", "32", "33", "35", "36"}
+
+
+def test_the_template_gets_its_variables_and_reasoning_its_budget(chat):
+    flags = [*GREEDY, "--chat-template", "{{ messages[-1].content }}{{ more }}{{ reasoning_effort }}"]
+    given = ["--chat-template-kwargs", '{"more": " two"}', "--reasoning-effort", "low"]
+    assert chat("one", flags=flags + given).out == chat("one twolow", flags=flags).out
+    flags = [*GREEDY, "-n", 30, "--chat-template", THINKING + "{# </think> #}"]
+    assert "</think>" not in chat("one", flags=flags).out
+    assert chat("one", "two", flags=[*flags, "--reasoning-budget", 2]).out.count("</think>") == 2
+
+
+# The command line, with a model that stops in the middle of its reply until a line has been typed.
+RECITING = """
+import select, sys
+from ggrt.chat.conversation import Conversation
+from ggrt.cli import run
+from ggrt.generate.stops import Piece
+
+def recite(*_):
+    yield Piece("Some **bold** words, " + "and more " * 7 + "waiting")
+    select.select([sys.stdin], [], [])
+    yield Piece(" over")
+
+Conversation._reply_pieces = recite
+sys.exit(run(sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "rows"),
+    [
+        ([], ["Some bold words, " + "and more " * 4 + "and", "more and more and more waiting over"]),
+        (
+            ["--plain"],
+            ["Some **bold** words, " + "and more " * 4 + "and", " more and more and more waiting over"],
+        ),
+    ],
+)
+def test_a_terminal_shows_markdown_and_not_the_keys_that_are_typed_meanwhile(flags, rows):
+    with Screen(*GREEDY, *flags, program=[sys.executable, "-c", RECITING], COLUMNS="60") as screen:
+        screen.wait_for_editor()
+        screen.type("one\r")
+        screen.read_until("waiting")
+        screen.type("/stats\r")
+        screen.read_until("history: 1 turn")
+        lines = screen.lines()
+        assert lines[lines.index("> one") + 1 :][:4] == [*rows, "", "> /stats"]
 
 
 def test_the_editor_has_history_pasting_and_wide_characters(tmp_path):

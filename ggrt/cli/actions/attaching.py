@@ -57,11 +57,13 @@ class Attachments:
         for name in list(read)[:_LISTED]:
             terminal.tell(f"{costs[name]:6,} tokens  {name}")
         if others := list(read)[_LISTED:]:
-            terminal.tell(f"{sum(costs[name] for name in others):6,} tokens  {counted(len(others), 'other file')}")
+            terminal.tell(
+                f"{sum(costs[name] for name in others):6,} tokens  {counted(len(others), 'other file')}"
+            )
         total = sum(costs.values())
         terminal.tell(
-            f"{counted(len(costs), 'file')} will go before your next message: {counted(total, 'token')}, "
-            f"{total / generator.context:.0%} of the context."
+            f"{counted(len(costs), 'file')} will go before your next message: {counted(total, 'token')} "
+            f"of a context of {generator.context:,}."
         )
 
     def take_back(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from ggrt.chat.attachments import without_files
 from ggrt.chat.conversation import Conversation, Turn
 from ggrt.chat.kept import Kept
+from ggrt.chat.prompt import ChatRequest
 from ggrt.chat.reasoning import mark_reasoning
 from ggrt.chat.saved import SavedChat, parse_chat, save_chat
 from ggrt.cli import terminal
@@ -122,8 +123,10 @@ class Chat:
         talk, speaker = tuned(self._speaker.talk, settings), self._speaker
         if settings:
             speaker.sample_with(talk.sampling)
-        self._conversation.reasoning = speaker.template.reasoning_switch(
-            talk.chatting.reasons, talk.sampling.constrained
+        chatting = talk.chatting
+        reasoning = speaker.template.reasoning_switch(chatting.reasons, talk.sampling.constrained)
+        self._conversation.request = ChatRequest(
+            [], reasoning=reasoning, variables=chatting.template_variables, budget=chatting.budget
         )
         self._talk, self._settings = talk, settings
 

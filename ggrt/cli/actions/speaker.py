@@ -71,7 +71,7 @@ class Speaker:
             )
             terminal.note(sampling_line(model, sampling, defaults))
             terminal.note(f"sampler seed: {self.generator.sampler.seed}")
-            self.display = Display(self.generator, showing)
+            self.display = Display(self.generator, showing, reasoning_apart=talk.chatting.reasoning_apart)
             if showing.perf:
                 cleanup.enter_context(timed(self.generator.timings, runner, started))
             if cache and prompting.prompt_cache_all:

@@ -34,9 +34,9 @@ def tuned(talk: Talk, settings: Mapping[str, str]) -> Talk:
     values = {name: _value(options[name], text) for name, text in settings.items() if name in options}
     try:
         prompting = replace(talk.prompting, predict=values.pop("predict", talk.prompting.predict))
+        chatting = replace(talk.chatting, reasoning=values.pop("reasoning", talk.chatting.reasoning))
     except click.UsageError as error:
         raise InputError(error.message) from None
-    chatting = replace(talk.chatting, reasoning=values.pop("reasoning", talk.chatting.reasoning))
     return replace(talk, prompting=prompting, chatting=chatting, sampling=replace(talk.sampling, **values))
 
 

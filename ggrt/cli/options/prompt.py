@@ -113,7 +113,7 @@ class Chatting(Templating):
 
 @dataclass(frozen=True)
 class Interaction:
-    """The options for taking turns with the model in one text, which `main` alone offers."""
+    """The options for taking turns with the model in one text."""
 
     interactive: bool = False
     interactive_first: bool = False

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import click
-from click.core import ParameterSource
 
 from ggrt.cli.options.chats import Keeping, keeping_options
+from ggrt.cli.options.defaults import source_of
 from ggrt.cli.options.drafting import DraftFlags, drafting_options
 from ggrt.cli.options.model import ModelSource, model_options
 from ggrt.cli.options.parsing import Callback, Decorator
@@ -78,8 +78,7 @@ class Talk:
 
 def was_typed(*parameters: str) -> bool:
     """Tell whether the command line gave any of these, rather than a variable or a file of defaults."""
-    source_of = click.get_current_context().get_parameter_source
-    return any(source_of(name) is ParameterSource.COMMANDLINE for name in parameters)
+    return "flag" in map(source_of, parameters)
 
 
 def talk_options(*, conversation: bool | None, help: str) -> Decorator:

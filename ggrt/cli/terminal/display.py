@@ -26,9 +26,10 @@ def _is_a_screen() -> bool:
 
 
 class Display:
-    def __init__(self, generator: Generator, showing: Showing) -> None:
+    def __init__(self, generator: Generator, showing: Showing, *, reasoning_apart: bool) -> None:
         self.coloured = uses_colour(showing.color)
         self._generator, self._special = generator, showing.special
+        self._reasoning_apart = reasoning_apart
         # Each of these asks for the very characters that the model wrote.
         exact = showing.show_probs or showing.special or showing.simple_io or generator.sampling.constrained
         self._markdown = showing.markdown and not exact and _is_a_screen()
@@ -48,7 +49,7 @@ class Display:
     def stream(self, pieces: Iterable[Piece]) -> str:
         """Show pieces as they come, and return their text without its control tokens."""
         texts = []
-        for piece in pieces:
+        for piece in self._marked(pieces):
             if not piece.control:
                 texts.append(piece.text)
             if self._special or not piece.control:
@@ -60,10 +61,13 @@ class Display:
     def reply(self, pieces: Iterable[Piece]) -> str:
         """Show a chat's reply as `stream` does, or on a terminal as Markdown, and end its line."""
         if self._markdown:
-            return "".join(self._laid_out(piece for piece in pieces if not piece.control))
+            return "".join(self._laid_out(piece for piece in self._marked(pieces) if not piece.control))
         text = self.stream(pieces)
         terminal.write("\n")
         return text
+
+    def _marked(self, pieces: Iterable[Piece]) -> Iterable[Piece]:
+        return pieces if self._reasoning_apart else (piece._replace(reasoning=False) for piece in pieces)
 
     def _laid_out(self, pieces: Iterable[Piece]) -> Iterator[str]:
         from ggrt.cli.terminal.markdown import MarkdownStream
