@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Accuracy",
+    "Comparison",
     "ContextFullError",
     "Delta",
     "DeviceError",
@@ -26,16 +27,20 @@ __all__ = [
     "Session",
     "Stream",
     "Usage",
+    "compare",
+    "convert",
     "download",
     "imatrix",
     "multiple_choice",
     "perplexity",
+    "quantize",
 ]
 
 TYPE_CHECKING = False  # as in `typing`, which takes longer to import than all of this
 if TYPE_CHECKING:
     from ggrt.api import (
         Accuracy,
+        Comparison,
         Delta,
         Embedder,
         Model,
@@ -45,10 +50,13 @@ if TYPE_CHECKING:
         Session,
         Stream,
         Usage,
+        compare,
+        convert,
         download,
         imatrix,
         multiple_choice,
         perplexity,
+        quantize,
     )
 else:
 

@@ -37,8 +37,13 @@ def locate_unquantized(model: str | Path, progress: Progress | None = None) -> P
     if not (isinstance(model, str) and is_hub_name(model)):
         return Path(model)
     request = ModelRequest.parse(model)
-    if request.quant or request.file:
-        return fetch_model(model, progress)
+    return (
+        fetch_model(model, progress) if request.quant or request.file else _fetch_original(request, progress)
+    )
+
+
+def _fetch_original(request: ModelRequest, progress: Progress | None) -> Path:
+    """Return a repository's checkpoint in its own type, or else its GGUF of floats."""
     original = request._replace(quant=_ORIGINAL)
     if not (path := original.earlier_answer()):
         repository = _latest(request.repository, lambda each: bool(_conversions_of(each) or _floats_of(each)))

@@ -52,11 +52,16 @@ def path(name: str, value: object) -> Path:  # noqa: RET503
     refuse(name, value, "the path of a file")
 
 
+def source(name: str, value: object) -> str | Path:
+    """Check a path, or a name on the hub, which only a str can be."""
+    checked = path(name, value)
+    return value if isinstance(value, str) else checked
+
+
 def model(name: str, value: StrPath) -> Path:
     """Return the GGUF that a path or a name on the hub stands for, fetching it first if need be."""
-    checked = path(name, value)
     with PublicCall():
-        return locate(value if isinstance(value, str) else checked).absolute()
+        return locate(source(name, value)).absolute()
 
 
 def drafting(spec_type: str | None, draft_model: StrPath | None, draft_tokens: int) -> Drafting:

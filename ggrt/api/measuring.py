@@ -69,7 +69,7 @@ def perplexity(
     on_progress = _reporting(progress)
     finish_closing()
     with PublicCall():
-        corpus, (header, loaded) = _corpus(text), _header_of(model)
+        corpus, (header, loaded) = corpus_of(text), _header_of(model)
         context = context or (header.hyperparameters.trained_context if assistant_only else _CHUNK_TOKENS)
         settings = _settings(context, loaded)
         run = partial(run_job, settings=settings, loaded=loaded, on_progress=on_progress)
@@ -130,7 +130,7 @@ def imatrix(
     )
     finish_closing()
     with PublicCall():
-        corpus, (header, loaded) = _corpus(text), _header_of(model)
+        corpus, (header, loaded) = corpus_of(text), _header_of(model)
         written = Collection(header, corpus, request, _settings(context, loaded)).run(
             loaded=loaded, on_progress=on_progress
         )
@@ -162,7 +162,7 @@ def _header_of(model: Model | StrPath) -> tuple[Header, SharedModel | None]:
     return Header.read(arguments.model("model", model)), None
 
 
-def _corpus(text: Text) -> Corpus:
+def corpus_of(text: Text) -> Corpus:
     if isinstance(text, str):
         # Scoring the name of a file would give a figure that looks like any other.
         if len(text) < _LONGEST_PATH and os.path.isfile(text):  # noqa: PTH113  (it never raises)

@@ -87,11 +87,12 @@ class Recipe:
         """What the new model says of how it was made. A copy says what its source does."""
         if self.file_type is None:
             return {}
+        is_rounded = any(kind.quantized for kind in self.types.values())
         return {
             "general.quantization_version": QUANTIZATION_VERSION,
             "general.file_type": self.file_type,
             **self.importance.keys,
-            **(self.calibration.keys if self.calibration else {}),
+            **(self.calibration.keys if self.calibration and is_rounded else {}),
         }
 
     @cached_property

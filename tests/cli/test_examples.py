@@ -114,6 +114,8 @@ def in_an_empty_folder_with_no_hub(tmp_path, monkeypatch):
     monkeypatch.setenv("GGRT_DATA", str(tmp_path))
     for user in ("ggrt.fetching", "ggrt.api.model"):
         monkeypatch.setattr(f"{user}.fetch_model", fetched)
+    monkeypatch.setattr("ggrt.fetching._fetch_original", lambda *_: MODEL.path)
+    monkeypatch.setattr("ggrt.conversion.fetch_checkpoint", lambda name, _: write_checkpoint(Path(name)))
 
 
 def pages_with(examples):

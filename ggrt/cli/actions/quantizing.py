@@ -3,23 +3,23 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 
 from ggrt.cli import terminal
 from ggrt.cli.reports.jobs import ProgressLine
 from ggrt.evaluate.summary import Size
+from ggrt.fetching import locate_unquantized
 from ggrt.quantizing.recipe import Change, Recipe
 from ggrt.quantizing.request import Destination, Goal, QuantizeRequest
 from ggrt.quantizing.run import Listener, Made, quantize
 
 
-def run(path: Path, destination: Destination, goals: Sequence[Goal], request: QuantizeRequest) -> None:
+def run(model: str, destination: Destination, goals: Sequence[Goal], request: QuantizeRequest) -> None:
     if not request.dry_run:
         terminal.keep_clear(destination.path)
     lines, line_of = _MatrixLines(request.dry_run), cache(ProgressLine)
     with terminal.progress() as progress:
         listener = Listener(progress, lambda stage, now: line_of(stage)(now), lines.start, lines.write)
-        quants = quantize(path, destination, goals, request, listener)
+        quants = quantize(locate_unquantized(model, progress), destination, goals, request, listener)
     for quant in quants:
         _write_summary(quant, request.dry_run)
 

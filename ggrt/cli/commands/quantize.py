@@ -9,6 +9,7 @@ from click.core import ParameterSource
 
 from ggrt.cli.options import values
 from ggrt.cli.options.jobs import corpus_options
+from ggrt.cli.options.model import ModelSource, offline_option, token_option
 from ggrt.cli.options.parsing import Command, at_most_one, option_group
 from ggrt.cli.options.shared import gpu_options, repeated_option, value_option
 from ggrt.formats.blocks import TensorType
@@ -156,7 +157,7 @@ request_options = option_group(
 
 
 @click.command("quantize", cls=Command, epilog=f"TYPE is one of {_TYPE_NAMES}.")
-@click.argument("model", type=Path, metavar="IN")
+@click.argument("model", metavar="IN")
 @click.argument("words", nargs=-1, metavar="[OUT] [TYPE,... [THREADS]]")
 @repeated_option(
     *("--bpw", "bits"), read=_bits, metavar="N,...", help="Make the mix that loses least at N bits a weight."
@@ -167,9 +168,11 @@ request_options = option_group(
 @override_options
 @corpus_options
 @gpu_options
+@token_option
+@offline_option
 @request_options
 def command(
-    model: Path,
+    model: str,
     words: tuple[str, ...],
     bits: tuple[Target, ...],
     sizes: tuple[Target, ...],
@@ -177,7 +180,7 @@ def command(
 ) -> None:
     """Quantize a model to named types, or to the mixes that lose least within some sizes.
 
-    For several quants, OUT is a folder.
+    IN is a GGUF, or OWNER/NAME on the hub. For several quants, OUT is a folder.
     """
     output, names, trailing = _read_words(words, has_targets=bool(bits or sizes))
     goals = [*(GOALS[name] for name in names), *bits, *sizes]
@@ -249,12 +252,15 @@ def _read_words(words: tuple[str, ...], *, has_targets: bool) -> tuple[str | Non
     return output, [name.upper() for name in names], threads
 
 
-def _destination(model: Path, output: str | None, names: list[str], goals: list[Goal]) -> Destination:
+def _destination(model: str, output: str | None, names: list[str], goals: list[Goal]) -> Destination:
     if output is not None:
         return Destination.of(output, several=len(goals) > 1)
+    if ModelSource(model).is_on_hub:
+        return Destination(Path(), is_folder=True)
+    folder = Path(model).parent
     if len(goals) > 1 or not names:
-        return Destination(model.parent, is_folder=True)
+        return Destination(folder, is_folder=True)
     name = names[0]
     if name.isdigit():  # llama-quantize takes a number for the alias, where there is one
         name = min((each for each in Mix.__members__ if Mix[each] is goals[0]), key=len)
-    return Destination(model.parent / f"ggml-model-{name}.gguf", typed=False)
+    return Destination(folder / f"ggml-model-{name}.gguf", typed=False)
