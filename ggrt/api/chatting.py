@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
+from ggrt.api import arguments
 from ggrt.api.loaded import Loaded
+from ggrt.chat.budget import Budget
 from ggrt.chat.messages import checked_messages, checked_tools
 from ggrt.chat.prompt import ChatPrompt, ChatRequest, checked_variables, prepare
 from ggrt.chat.template import REASONING_SWITCH, ChatTemplate, Message
@@ -29,10 +31,12 @@ class ChatKeywords(TypedDict, total=False):
     chat_template_kwargs: Variables | None
 
 
-def template_variables(given: Variables | None) -> Variables:
-    if not isinstance(given, Mapping | None):
-        refuse("chat_template_kwargs", given, "a dict of the template's variables")
-    return given or {}
+def steered(request: ChatRequest, variables: Variables | None, budget: int | None = None) -> ChatRequest:
+    """Add `chat_template_kwargs` and a `reasoning_budget` to a request."""
+    if not isinstance(variables, Mapping | None):
+        refuse("chat_template_kwargs", variables, "a dict of the template's variables")
+    limit = None if budget is None else Budget(arguments.whole("reasoning_budget", budget, 0))
+    return replace(request, variables=variables or {}, budget=limit)
 
 
 def chat_prompt(

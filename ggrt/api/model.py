@@ -20,7 +20,7 @@ from ggrt.api.chatting import (
     Tools,
     Variables,
     chat_prompt,
-    template_variables,
+    steered,
     transcript,
 )
 from ggrt.api.layers import hidden_states
@@ -194,7 +194,7 @@ class Model(Resource):
 
         With `add_generation_prompt`, that is the prompt which `Session.chat` would run.
         """
-        request = ChatRequest(messages, tools, variables=template_variables(chat_template_kwargs))
+        request = steered(ChatRequest(messages, tools), chat_template_kwargs)
         if add_generation_prompt:
             prompt = chat_prompt(self._loaded, request, reasoning, Sampling())
             text, tokens = prompt.text, prompt.tokens

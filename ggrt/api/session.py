@@ -13,7 +13,7 @@ from ggrt import forking
 from ggrt.api import arguments
 from ggrt.api.arguments import Tokens
 from ggrt.api.boundary import PublicCall
-from ggrt.api.chatting import Messages, Reasoning, Tools, Variables, chat_prompt, template_variables
+from ggrt.api.chatting import Messages, Reasoning, Tools, Variables, chat_prompt, steered
 from ggrt.api.loaded import session_work
 from ggrt.api.model import Model
 from ggrt.api.reply import Prompt, Reply, ReplyLimits
@@ -159,6 +159,7 @@ class Session(Resource):
         tools: Tools | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
+        reasoning_budget: int | None = None,
         chat_template_kwargs: Variables | None = None,
     ) -> Stream:
         """Reply to a whole conversation, in which messages and tools have OpenAI's form.
@@ -166,8 +167,8 @@ class Session(Resource):
         A common start is reused. By default the model may use `reasoning`, except under a grammar.
         """
         limits, sampling = ReplyLimits.checked(max_tokens, stop, logprobs), arguments.sampling(sampling)
-        variables = template_variables(chat_template_kwargs)
-        request = ChatRequest(messages, tools, tool_choice, parallel_tool_calls, variables=variables)
+        request = ChatRequest(messages, tools, tool_choice, parallel_tool_calls)
+        request = steered(request, chat_template_kwargs, reasoning_budget)
         prompt = self._chat("messages", request, sampling, reasoning)
         return self._start([prompt], limits, [sampling], alone=True)[0]
 
@@ -201,15 +202,14 @@ class Session(Resource):
         tools: Tools | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
+        reasoning_budget: int | None = None,
         chat_template_kwargs: Variables | None = None,
     ) -> list[Stream]:
         """Reply to several conversations together, as `complete_many` continues prompts."""
         limits, chats = ReplyLimits.checked(max_tokens, stop, logprobs), arguments.many("chats", chats)
         samplings = arguments.samplings(sampling, len(chats))
-        variables = template_variables(chat_template_kwargs)
-        requests = (
-            ChatRequest(chat, tools, tool_choice, parallel_tool_calls, variables=variables) for chat in chats
-        )
+        asked = (ChatRequest(chat, tools, tool_choice, parallel_tool_calls) for chat in chats)
+        requests = (steered(request, chat_template_kwargs, reasoning_budget) for request in asked)
         encoded = [
             self._chat(f"chats[{index}]", request, samplings[index], reasoning)
             for index, request in enumerate(requests)

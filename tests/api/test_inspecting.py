@@ -63,6 +63,18 @@ def test_reasoning_and_variables_reach_the_template():
                 session.chat(chat, **keywords)
 
 
+def test_reasoning_ends_at_its_budget():
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}{{ '<think>' if add_generation_prompt }}{# </think> #}"
+    with ggrt.Model(TinyModel(keys={"tokenizer.chat_template": template}).path, gpu_layers=0) as model:
+        session = ggrt.Session(model)
+        sampling = ggrt.Sampling(logit_bias={model.tokenize("ax")[-1]: 100})
+        (stream,) = session.chat_many([CHAT[:1]], max_tokens=20, sampling=sampling, reasoning_budget=3)
+        reply = stream.message()
+        assert reply["reasoning_content"] == "xxx" and set(reply["content"]) == {"x"}
+        with pytest.raises(ggrt.InputError, match="reasoning_budget cannot be -1"):
+            session.chat(CHAT[:1], reasoning_budget=-1)
+
+
 def test_a_level_of_reasoning_that_the_template_lacks_gets_a_warning(session, caplog):
     session.chat(CHAT[:1], reasoning="high")
     assert "no levels of reasoning" in caplog.text
