@@ -9,8 +9,8 @@ from ggrt.api.arguments import Tokens
 from ggrt.errors import ContextFullError, larger
 from ggrt.evaluate.continuations import continued, score_continuations
 from ggrt.evaluate.windows import broken_model
+from ggrt.generate.loop import Loop
 from ggrt.generate.text import check_length
-from ggrt.runtime.runner import Runner
 from ggrt.runtime.state import sequence as state
 
 
@@ -22,9 +22,9 @@ class Score:
 
 
 def scores(
-    runner: Runner, sequence: state.Sequence, context: str | Tokens, continuations: Sequence[str | Tokens]
+    loop: Loop, sequence: state.Sequence, context: str | Tokens, continuations: Sequence[str | Tokens]
 ) -> list[Score]:
-    header = runner.model.header
+    runner, header = loop.runner, loop.runner.model.header
 
     def checked(name: str, value: str | Tokens) -> str | list[int]:
         if not isinstance(value, str):
@@ -44,7 +44,7 @@ def scores(
                 larger("context"),
             )
     wanted = [passage for passage in passages if passage.scored]
-    found = iter(score_continuations(runner, sequence, wanted) if wanted else ())
+    found = iter(score_continuations(loop, sequence, wanted) if wanted else ())
     results = []
     for index, passage in enumerate(passages):
         own = next(found) if passage.scored else None

@@ -122,7 +122,7 @@ class Session(Resource):
         """
         with self._locked() as held:
             held.cancel_replies()
-            return scores(held.runner, held.sequence, context, continuations)
+            return scores(held.loop, held.sequence, context, continuations)
 
     def truncate(self, length: int) -> None:
         """Forget all but the first `length` tokens."""

@@ -1,17 +1,18 @@
 """Score the continuations of a context: where they start among the tokens, and how they share a cache."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 from numpy.typing import NDArray
 
 from ggrt.errors import InputError
 from ggrt.evaluate.passages import Passage, log_probabilities
+from ggrt.generate.loop import Loop
 from ggrt.generate.text import encode_prompt
 from ggrt.graph.graph import HIDDEN
-from ggrt.runtime.runner import Runner, Span
+from ggrt.runtime.runner import Span
 from ggrt.runtime.state.prefixes import common_prefix
 from ggrt.runtime.state.sequence import Sequence
 from ggrt.scheduler.work import Want
@@ -40,26 +41,24 @@ def continued(
     return [Passage([opening, *whole], 1) for whole in wholes]
 
 
-def score_continuations(runner: Runner, sequence: Sequence, passages: list[Passage]) -> list[NDArray[Any]]:
+def score_continuations(loop: Loop, sequence: Sequence, passages: list[Passage]) -> list[NDArray[Any]]:
     """Return the log-probabilities of the targets of passages that `continued` made, each with at least one.
 
-    Their common start runs once, in `sequence`, which is left holding it.
+    Their common start runs once, in `sequence`, which is left holding it. The loop must be idle.
     """
     # Its last token predicts the first targets, so that one runs with each continuation.
     *shared, last = passages[0].tokens[: passages[0].first_scored]
     sequence.replace(shared, reusable=len(shared))
-    try:
-        if sequence.pending:
-            runner.step([Span(sequence, len(sequence.pending))], Want.SCORES)
-        return list(_scores(runner, sequence, deque(passages)))
-    finally:
-        sequence.truncate(len(shared))
-        sequence.extend([last])
+    if sequence.pending:
+        loop.runner.step([Span(sequence, len(sequence.pending))], Want.SCORES)
+    scores = list(_scores(loop, sequence, deque(passages)))
+    sequence.extend([last])
+    return scores
 
 
-def _scores(runner: Runner, sequence: Sequence, waiting: deque[Passage]) -> Iterator[NDArray[Any]]:
+def _scores(loop: Loop, sequence: Sequence, waiting: deque[Passage]) -> Iterator[NDArray[Any]]:
     """Run as many at once as the cache has room for, each in a fork, or else one in `sequence` itself."""
-    shared = len(sequence.tokens)
+    runner, shared = loop.runner, len(sequence.tokens)
 
     def next_span(own: Sequence) -> Span:
         return Span.appending(own, waiting[0].tokens[shared:-1], len(waiting[0].scored))
@@ -69,14 +68,14 @@ def _scores(runner: Runner, sequence: Sequence, waiting: deque[Passage]) -> Iter
 
     while waiting:
         spans, taken = list[Span](), list[Passage]()
-        with ExitStack() as forks:
-            while waiting and runner.cache.unused:
-                forks.callback((fork := sequence.fork()).free)
-                wider = [*spans, next_span(fork)]
-                if not runner.cache.has_room({each.number: each.pending for each, _, _ in wider}):
-                    break
-                spans, taken = wider, [*taken, waiting.popleft()]
-            scores = run(spans, taken) if spans else []
+        for idle in itertools.islice(loop.idle_sequences(), len(waiting)):
+            wider = [*spans, next_span(sequence.fork(idle))]
+            if not runner.cache.has_room({each.number: each.pending for each, _, _ in wider}):
+                idle.clear()
+                break
+            spans, taken = wider, [*taken, waiting.popleft()]
+        scores = run(spans, taken) if spans else []
+        loop.clear()
         if not scores:
             sequence.mark(shared)  # a recurrent state can go back only to a checkpoint
             scores = run([next_span(sequence)], [waiting.popleft()])

@@ -113,9 +113,11 @@ class Loop:
     def clear(self) -> None:
         """Take out every request. This also mends whatever a Ctrl-C left half done."""
         self._ahead = None
-        self.waiting.clear()
-        for request in list(self.running):
-            self._roster.remove(request, sound=False)
+        self._roster.clear()
+
+    def idle_sequences(self) -> Iterator[Sequence]:
+        """Lend the sequences that no request has. Clear each before the next step."""
+        return self._roster.idle_sequences()
 
     def pause_all(self) -> None:
         """Make every running request wait. After a step that failed, each can then go on from its tokens."""

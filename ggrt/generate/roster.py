@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from ggrt.generate.marks import mark_tail, mark_turns
@@ -60,6 +60,23 @@ class Roster:
         bisect.insort(self.waiting, request, key=_age)
         self.note_room()
 
+    def idle_sequences(self) -> Iterator[Sequence]:
+        """Yield the sequences that no request has, and open more as they are taken, while it can."""
+        busy = set(self.running.values())
+        yield from (sequence for sequence in self._sequences.copy() if sequence not in busy)
+        while self._cache.unused:
+            self._sequences.append(self._runner.open())
+            yield self._sequences[-1]
+
+    def clear(self) -> None:
+        """Take out every request, and empty any idle sequence that a borrower has left full."""
+        self.waiting.clear()
+        for request in list(self.running):
+            self.remove(request, sound=False)
+        for sequence in self._sequences:
+            if sequence.tokens:
+                sequence.clear()
+
     def note_room(self) -> None:
         """Note that the cache may have more room than it had."""
         self._too_long = math.inf
@@ -80,7 +97,7 @@ class Roster:
             has_waited = any(each.overtaken >= _MOST_OVERTAKING for each in overtaken)
             if len(self.running) >= most_running or skipped >= _MOST_SKIPPED or has_waited:
                 return
-            if not (sequence := request.sequence or self._idle_sequence()):
+            if not (sequence := request.sequence or next(self.idle_sequences(), None)):
                 return
             if self._will_find_more(request):
                 skipped += 1
@@ -130,12 +147,6 @@ class Roster:
         """
         needed = checkpoints * (len(self.running) + len(self.waiting))
         return needed <= self._cache.checkpoints.count and request.prompt_logprobs is None
-
-    def _idle_sequence(self) -> Sequence | None:
-        busy = set(self.running.values())
-        if busy.issuperset(self._sequences) and self._cache.unused:
-            self._sequences.append(self._runner.open())
-        return next((sequence for sequence in self._sequences if sequence not in busy), None)
 
     def _has_room(self) -> bool:
         return self._cache.has_room({each.number: each.pending for each in self.running.values()})

@@ -64,7 +64,7 @@ def test_reasoning_and_variables_reach_the_template():
 
 
 def test_reasoning_ends_at_its_budget():
-    template = "{% for m in messages %}{{ m.content }}{% endfor %}{{ '<think>' if add_generation_prompt }}{# </think> #}"
+    template = "{{ messages[0].content }}{{ '<think>' if add_generation_prompt }}{# </think> #}"
     with ggrt.Model(TinyModel(keys={"tokenizer.chat_template": template}).path, gpu_layers=0) as model:
         session = ggrt.Session(model)
         sampling = ggrt.Sampling(logit_bias={model.tokenize("ax")[-1]: 100})

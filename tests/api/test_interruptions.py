@@ -99,6 +99,20 @@ def test_an_interrupted_feed_can_be_repeated(model, all_positions):
             assert np.array_equal(in_another_thread(feed), expected)
 
 
+def test_scoring_can_be_interrupted_anywhere(model):
+    def score():
+        return session.score(PROMPTS[1], [[8], [9] * 5, [10] * (CONTEXT - len(PROMPTS[1]))])
+
+    with ggrt.Session(model) as session:
+        expected = score()
+        for moment in moments(score, 20):
+            with pytest.raises(KeyboardInterrupt), interrupting(moment):
+                score()
+            session.truncate(0)
+            session.feed([7] * CONTEXT)  # which needs every page
+            assert in_another_thread(score) == expected
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ggrt.DeviceError])
 def test_a_failed_step_ends_every_stream_though_text_is_held_back(model, monkeypatch, error):
     def fail(*_):

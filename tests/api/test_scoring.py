@@ -1,7 +1,5 @@
 """`Session.score` against the whole text's logits in f64, and `Model.hidden_states` against NumPy."""
 
-from unittest import mock
-
 import gguf
 import numpy as np
 import pytest
@@ -115,13 +113,12 @@ def test_a_refusal_leaves_the_session_as_it_was(session, arguments, message):
     assert session.score("a", []) == [] and session.tokens == [1, 9]
 
 
-def test_an_interruption_loses_no_room(model, steps, monkeypatch):
-    with ggrt.Session(model, parallel=2) as session:
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Runner, "log_probabilities", mock.Mock(side_effect=KeyboardInterrupt))
-            session.score("one", [" a"] * 6)
+def test_continuations_run_together_after_many_prompts_have(model, steps):
+    with ggrt.Session(model, parallel=64) as session:
+        for stream in session.complete_many([[token] for token in range(64)], max_tokens=1):
+            list(stream)
         session.score("one", [" a"] * 6)
-    assert steps[1:] == [6, 6]
+    assert steps[-1] == 6
 
 
 def test_a_broken_model_is_refused(tmp_path):

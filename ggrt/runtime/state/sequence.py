@@ -199,13 +199,13 @@ class Sequence:
             store.truncate(self.number, moved.stop)
         self.computed = moved.stop
 
-    def fork(self) -> "Sequence":
-        """Open a copy. The two share their pages until one of them writes."""
-        other = Sequence(self._cache)
+    def fork(self, empty: "Sequence | None" = None) -> "Sequence":
+        """Open a copy, or make an `empty` sequence one. The two share their pages until one writes."""
+        other = empty or Sequence(self._cache)
         self._rewind(self.computed)
+        other.tokens, other._keys = self.tokens.copy(), self._keys.copy()
         for store in self._cache.stores:
             store.fork(self.number, other.number)
-        other.tokens, other._keys = self.tokens.copy(), self._keys.copy()
         other._variant = self._variant
         other.computed, other.long, other._unshifted = self.computed, self.long, self._unshifted
         return other
