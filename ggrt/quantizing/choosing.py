@@ -101,6 +101,8 @@ def types_of_mix(
     def choose(matrix: "Matrix") -> TensorType:
         if pure:
             return mix.base
+        if mix is Mix.MXFP4_MOE:
+            return mix.base if matrix.experts > 1 else TensorType.Q8_0
         if matrix.makes_logits or (tied and matrix.is_embedding):
             return head_type(mix, model, matrix.columns)
         if matrix.is_embedding:

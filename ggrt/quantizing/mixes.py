@@ -27,6 +27,7 @@ class Mix(Enum):
     Q3_K_S = 11, Type.Q3_K
     Q3_K_M = 12, Type.Q3_K
     Q3_K_L = 13, Type.Q3_K
+    MXFP4_MOE = 38, Type.MXFP4
     IQ4_XS = 30, Type.IQ4_XS
     IQ4_NL = 25, Type.IQ4_NL
     Q4_0 = 2, Type.Q4_0

@@ -77,7 +77,8 @@ def test_the_error_is_below_that_of_llama_quantize(tensor_type, llama_quantized)
 def test_importance_steers_the_error_and_its_scale_does_not(tensor_type):
     weights, importance = sample()
     steered, even = (row_errors(weights, tensor_type, given, importance) for given in (importance, None))
-    assert steered.sum() < 0.9 * even.sum()
+    # MXFP4 leaves little to steer: its only choice is a power of two.
+    assert steered.sum() < (0.98 if tensor_type is TensorType.MXFP4 else 0.9) * even.sum()
     for scale in (2.0**-80, 2.0**80):
         assert np.array_equal(row_errors(weights, tensor_type, importance * scale, importance), steered)
     assert np.array_equal(row_errors(weights, tensor_type, importance * 0, importance), even)
@@ -178,6 +179,12 @@ def test_no_octet_could_be_nearer_at_its_step(name):
         for octet in slice(8), slice(8, 16):
             least = least_error(given[octet] / step, counts[octet], tensor_type, shifts)
             assert ((got - given) / step)[octet] ** 2 @ counts[octet] == pytest.approx(least, rel=1e-5)
+
+
+def test_mxfp4_keeps_weights_that_it_can_hold():
+    kind = gguf.GGMLQuantizationType.MXFP4
+    weights = gguf.dequantize(gguf.quantize(sample()[0], kind), kind)
+    assert np.array_equal(decoded(encode(weights, TensorType.MXFP4, None).data, TensorType.MXFP4), weights)
 
 
 def test_q8_0_never_uses_minus_128():

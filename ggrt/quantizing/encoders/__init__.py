@@ -13,7 +13,7 @@ from ggrt.cpu.native import pack_arguments
 from ggrt.cpu.self_check import chosen_isa
 from ggrt.cpu.vector import CACHE_LINE
 from ggrt.formats.blocks import TensorType
-from ggrt.quantizing.encoders.formats import CODEBOOK_FORMATS, FORMATS
+from ggrt.quantizing.encoders.formats import ALL_FORMATS
 from ggrt.quantizing.encoders.kernel import EncodeArguments, encode_rows
 from ggrt.quantizing.encoders.lanes import SCRATCH_BYTES
 
@@ -27,7 +27,7 @@ _SOURCES = hashlib.sha256(
 ).hexdigest()
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 4)
 
-ENCODED_TYPES = frozenset({*_FLOATS, *FORMATS, *CODEBOOK_FORMATS})
+ENCODED_TYPES = frozenset({*_FLOATS, *ALL_FORMATS})
 
 
 class Encoded(NamedTuple):

@@ -53,7 +53,7 @@ class CodebookSearch:
     """Fills a block's slots in each lane. `matters` says how much the error of each of `weights` counts."""
 
     def __init__(self, lanes: Lanes, tensor_type: TensorType, slots: Vectors) -> None:
-        self.slots = slots
+        self._slots = slots
         self._lanes, self._emitter, self._format = lanes, lanes.emitter, formats.CODEBOOK_FORMATS[tensor_type]
         self._octets, self._groups = (
             Octets(lanes, tensor_type),
@@ -96,7 +96,7 @@ class CodebookSearch:
                 total.value += least.value
             chosen.offer(_Step(total.value, unit, zero))
         self._unit = chosen.value.size
-        self.slots[formats.STEP_UNIT] = lanes.isa.narrow_half(self._unit).to(I32)
+        self._slots[formats.STEP_UNIT] = lanes.isa.narrow_half(self._unit).to(I32)
 
     def choose_grid(self, weights: Vectors, matters: Vectors, group: Vec) -> None:
         """Choose among the multiples of the unit for the block's `group`, which begins at `weights`."""
@@ -114,15 +114,15 @@ class CodebookSearch:
             best.offer(_Step(fit.at(step), step, step.like(shift)))
         self._chosen = best.value
         multiple = nearest_whole(self._multiple(self._chosen.size, inverse(unit)), self._format.multiples)
-        self.slots[group + formats.STEP_MULTIPLES[0]] = as_integers(multiple)
+        self._slots[group + formats.STEP_MULTIPLES[0]] = as_integers(multiple)
 
     def round(self, weights: Vectors, matters: Vectors, position: Vec, decoded: Vectors) -> None:
         """Round an octet of the last group. It begins at `weights`, and at `position` in the block."""
         octets, number = self._octets, position // OCTET
         octets.round(weights, matters, inverse(self._chosen.size), self._chosen.shift)
-        self.slots[number + formats.SIGNS[0]] = octets.signs.value
+        self._slots[number + formats.SIGNS[0]] = octets.signs.value
         for run in range(octets.runs):
-            self.slots[number * octets.runs + formats.INDICES[run]] = octets.indices[run]
+            self._slots[number * octets.runs + formats.INDICES[run]] = octets.indices[run]
         with self._emitter.loop(0, OCTET) as i:
             decoded[i] = octets.levels[i] * self._chosen.size
 

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from ggrt.formats.blocks import TensorType
-from ggrt.formats.codebooks import IQ4_LEVELS
+from ggrt.formats.codebooks import FP4_LEVELS, IQ4_LEVELS
 
 # The integers that make up a block, numbered for packing.
 CODES, STEP_MULTIPLES, BASE_MULTIPLES = range(256), range(256, 272), range(272, 288)
@@ -121,6 +121,10 @@ FORMATS = {
 }
 
 
+# Its levels are magnitudes, and a code's top bit is the sign. Its step is stored as an exponent.
+MXFP4 = Format(FP4_LEVELS[:8], _bits([STEP_UNIT], 8) + _NIBBLES)
+
+
 class CodebookFormat(NamedTuple):
     """A type that stores runs of 4 or 8 weights as entries of its codebook.
 
@@ -204,4 +208,10 @@ CODEBOOK_FORMATS = {
         scale=1,
         group_size=32,
     ),
+}
+
+ALL_FORMATS: dict[TensorType, Format | CodebookFormat] = {
+    **FORMATS,
+    TensorType.MXFP4: MXFP4,
+    **CODEBOOK_FORMATS,
 }

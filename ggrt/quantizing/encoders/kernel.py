@@ -1,17 +1,18 @@
 """The compiled encoder. It takes a row in each lane, and goes along them a block at a time."""
 
 from collections.abc import Callable
-from itertools import accumulate
 from typing import NamedTuple
 
 from ggrt.cpu.isa import Isa
-from ggrt.cpu.vector import F32, F64, I16, I32, I64, Address, Emitter, Variable, Vec
+from ggrt.cpu.vector import F32, F64, I32, I64, Address, Emitter, Variable, Vec
 from ggrt.formats.blocks import TensorType
 from ggrt.quantizing.encoders import formats
 from ggrt.quantizing.encoders.codebook_search import CodebookSearch
+from ggrt.quantizing.encoders.fp4_search import Fp4Search
 from ggrt.quantizing.encoders.lanes import Lanes, as_integers, clamped, inverse, magnitude
 from ggrt.quantizing.encoders.levels import nearest_level
 from ggrt.quantizing.encoders.octets import OCTET
+from ggrt.quantizing.encoders.packing import Packer
 from ggrt.quantizing.encoders.search import Choice, Search
 
 # No format comes near either. Between them, squares and their sums stay normal float32.
@@ -55,7 +56,9 @@ def encode_rows(isa: Isa, tensor_type: TensorType, sources: str) -> Callable[...
                 encoder.weigh(emphasis + block * (4 * size), size_share.to(F32))
                 encoder.encode(importance + block * (4 * size))
                 with emitter.loop(0, (last - top).min(isa.lanes)) as lane:
-                    encoder.write(lane, data + ((top + lane) * blocks + block) * tensor_type.block_bytes)
+                    encoder.packer.write(
+                        lane, data + ((top + lane) * blocks + block) * tensor_type.block_bytes
+                    )
             for row in range(isa.lanes):
                 for index, total in enumerate((encoder.error, encoder.energy)):
                     (sums + (top + row).min(last - 1) * 16 + 8 * index).store(total.value.lane(row))
@@ -70,25 +73,21 @@ def encode_rows(isa: Isa, tensor_type: TensorType, sources: str) -> Callable[...
 
 class _BlockEncoder:
     def __init__(self, lanes: Lanes, tensor_type: TensorType) -> None:
-        self._lanes, self._emitter, self._format = (
+        self._lanes, self._emitter, self._type, self._size = (
             lanes,
             lanes.emitter,
-            (formats.FORMATS | formats.CODEBOOK_FORMATS)[tensor_type],
+            tensor_type,
+            tensor_type.block_size,
         )
-        self._type = tensor_type
-        self._size, self._word_count = tensor_type.block_size, tensor_type.block_bytes // 2
         self._given, self._weights, self._matters = (lanes.vectors(self._size) for _ in range(3))
-        self._slots, self._words = lanes.vectors(formats.SLOTS, I32), lanes.vectors(self._word_count, I32)
+        self.packer = Packer(lanes, formats.ALL_FORMATS[tensor_type].fields)
+        self._slots = self.packer.slots
         self.error, self.energy = (Variable(lanes.emitter.full(0, F64)) for _ in range(2))
 
     def read(self, lane: Vec, block: Address) -> None:
         with self._emitter.loop(0, self._size, 8) as start:
             for i in (start + offset for offset in range(8)):
                 (self._given.at(i) + lane * 4).store((block + i * 4).load(F32))
-
-    def write(self, lane: Vec, block: Address) -> None:
-        with self._emitter.loop(0, self._word_count) as i:
-            (block + i * 2).store((self._words.at(i) + lane * 4).load(I32).to(I16))
 
     def weigh(self, emphasis: Address, size_share: Vec) -> None:
         total = self._lanes.zero()
@@ -105,11 +104,13 @@ class _BlockEncoder:
             self._matters[i] = relative.fma(size_share, 1) * (emphasis + i * 4).load(F32)
 
     def encode(self, importance: Address) -> None:
-        if isinstance(self._format, formats.CodebookFormat):
-            self._encode_octets(importance)
+        if self._type in formats.CODEBOOK_FORMATS:
+            self._encode_runs(CodebookSearch(self._lanes, self._type, self._slots), OCTET, importance)
+        elif self._type is TensorType.MXFP4:
+            self._encode_runs(Fp4Search(self._lanes, self._slots), 1, importance)
         else:
-            self._encode_levels(self._format, importance)
-        self._pack()
+            self._encode_levels(formats.FORMATS[self._type], importance)
+        self.packer.pack()
 
     def _encode_levels(self, format: formats.Format, importance: Address) -> None:
         lanes, groups = self._lanes, self._size // format.group_size
@@ -136,22 +137,22 @@ class _BlockEncoder:
         for slot, half in zip((formats.STEP_UNIT, formats.BASE_UNIT), halves, strict=True):
             self._slots[slot] = lanes.isa.narrow_half(half).to(I32)
 
-    def _encode_octets(self, importance: Address) -> None:
-        search, size = CodebookSearch(self._lanes, self._type, self._slots), self._format.group_size
-        weights, matters, decoded = self._weights, self._matters, self._lanes.vectors(OCTET)
+    def _encode_runs(self, search: CodebookSearch | Fp4Search, run: int, importance: Address) -> None:
+        size = formats.ALL_FORMATS[self._type].group_size
+        weights, matters, decoded = self._weights, self._matters, self._lanes.vectors(run)
         search.choose_units(weights, matters)
         with self._emitter.loop(0, self._size, size) as start:
             search.choose_grid(weights.starting(start), matters.starting(start), start // size)
-            with self._emitter.loop(start, start + size, OCTET) as first:
+            with self._emitter.loop(start, start + size, run) as first:
                 search.round(weights.starting(first), matters.starting(first), first, decoded)
-                with self._emitter.loop(0, OCTET) as i:
+                with self._emitter.loop(0, run) as i:
                     self._count(first + i, decoded[i], importance)
 
     def _round_group(self, group: Vec, choice: Choice, importance: Address) -> None:
-        per_step, size = inverse(choice.step), self._format.group_size
-        with self._emitter.loop(group * size, (group + 1) * size) as i:
+        format, per_step = formats.FORMATS[self._type], inverse(choice.step)
+        with self._emitter.loop(group * format.group_size, (group + 1) * format.group_size) as i:
             exact = (self._weights[i] - choice.base) * per_step
-            level, self._slots[i] = nearest_level(self._lanes, formats.FORMATS[self._type].levels, exact)
+            level, self._slots[i] = nearest_level(self._lanes, format.levels, exact)
             self._count(i, level.fma(choice.step, choice.base), importance)
 
     def _count(self, i: Vec, decoded: Vec, importance: Address) -> None:
@@ -159,16 +160,3 @@ class _BlockEncoder:
         for total, value in ((self.error, decoded - given), (self.energy, given)):
             wide = value.to(F64)
             total.value = (wide * counts).fma(wide, total.value)
-
-    def _pack(self) -> None:
-        """Pack the fields into 16-bit words, shifting them in from the top.
-
-        No field straddles two words, so a word's last store is the complete one.
-        """
-        fields = self._format.fields
-        ends = accumulate(field.width for field in fields)
-        table = [(*field, (end - 1) // 16) for field, end in zip(fields, ends, strict=True)]
-        recent = Variable(self._emitter.full(0, I32))
-        with self._lanes.each(table, I32) as (slot, low, width, word):
-            recent.value = recent.value >> width | self._slots[slot.to(I64)] >> low << width.like(32) - width
-            self._words[word.to(I64)] = recent.value >> 16

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from ggrt.cpu.vector import I16, I32, I64, Address, Variable, Vec
+from ggrt.cpu.vector import I8, I16, I32, I64, Address, Variable, Vec
 from ggrt.quantizing.encoders import formats
 from ggrt.quantizing.encoders.lanes import Lanes
 
@@ -13,8 +13,8 @@ class Packer:
 
     def __init__(self, lanes: Lanes, fields: Sequence[formats.Field]) -> None:
         self._lanes, self._fields = lanes, fields
-        self._word_count = sum(field.width for field in fields) // 16
-        self.slots, self._words = lanes.vectors(formats.SLOTS, I32), lanes.vectors(self._word_count, I32)
+        self._word_count, self._spare_bits = divmod(sum(field.width for field in fields), 16)
+        self.slots, self._words = lanes.vectors(formats.SLOTS, I32), lanes.vectors(self._word_count + 1, I32)
 
     def pack(self) -> None:
         """Pack the fields into 16-bit words, shifting them in from the top.
@@ -32,3 +32,6 @@ class Packer:
         """Copy out one lane's packed block."""
         with self._lanes.emitter.loop(0, self._word_count) as i:
             (block + i * 2).store((self._words.at(i) + lane * 4).load(I32).to(I16))
+        if self._spare_bits:  # an odd byte, which has come only halfway into its word
+            last = (self._words.at(self._word_count) + lane * 4).load(I32)
+            (block + self._word_count * 2).store((last >> 8).to(I8))

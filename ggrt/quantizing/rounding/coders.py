@@ -5,8 +5,11 @@ from typing import Protocol
 from ggrt.cpu.vector import I32, I64, Vec
 from ggrt.formats.blocks import TensorType
 from ggrt.quantizing.encoders import formats
+from ggrt.quantizing.encoders.codebook_search import CodebookSearch
+from ggrt.quantizing.encoders.fp4_search import Fp4Search
 from ggrt.quantizing.encoders.lanes import Lanes, Vectors, as_integers, inverse
 from ggrt.quantizing.encoders.levels import nearest_level
+from ggrt.quantizing.encoders.octets import OCTET
 from ggrt.quantizing.encoders.search import Search
 
 
@@ -25,10 +28,16 @@ class Coder(Protocol):
 
 def runs_of(tensor_type: TensorType) -> tuple[int, int]:
     """Return how many columns share a grid, and how many are rounded as one."""
-    return formats.FORMATS[tensor_type].group_size, 1
+    return formats.ALL_FORMATS[
+        tensor_type
+    ].group_size, OCTET if tensor_type in formats.CODEBOOK_FORMATS else 1
 
 
 def coder_for(lanes: Lanes, tensor_type: TensorType, slots: Vectors) -> Coder:
+    if tensor_type in formats.CODEBOOK_FORMATS:
+        return CodebookSearch(lanes, tensor_type, slots)
+    if tensor_type is TensorType.MXFP4:
+        return Fp4Search(lanes, slots)
     return _LevelCoder(lanes, tensor_type, slots)
 
 

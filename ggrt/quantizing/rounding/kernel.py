@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ggrt.cpu.isa import Isa
 from ggrt.cpu.vector import F32, F64, I64, Address, Emitter, Variable, Vec
 from ggrt.formats.blocks import TensorType
-from ggrt.quantizing.encoders.formats import FORMATS
+from ggrt.quantizing.encoders.formats import ALL_FORMATS
 from ggrt.quantizing.encoders.lanes import Lanes, clamped, magnitude
 from ggrt.quantizing.encoders.packing import Packer
 from ggrt.quantizing.rounding.coders import coder_for, runs_of
@@ -99,7 +99,7 @@ class _Panel:
     def __init__(self, lanes: Lanes, tensor_type: TensorType, tables: _Tables) -> None:
         self._lanes, self._emitter, self._tables = lanes, lanes.emitter, tables
         self._size, (self._group_size, self._run) = tensor_type.block_size, runs_of(tensor_type)
-        self.packer = Packer(lanes, FORMATS[tensor_type].fields)
+        self.packer = Packer(lanes, ALL_FORMATS[tensor_type].fields)
         self._coder = coder_for(lanes, tensor_type, self.packer.slots)
         # Each holds the weights or the targets, until its column's decoded value is taken from it.
         self.errors, self._misses = lanes.vectors(PANEL), lanes.vectors(PANEL)
