@@ -46,8 +46,8 @@ def _fetch_original(request: ModelRequest, progress: Progress | None) -> Path:
     """Return a repository's checkpoint in its own type, or else its GGUF of floats."""
     original = request._replace(quant=_ORIGINAL)
     if not (path := original.earlier_answer()):
-        repository = _latest(request.repository, lambda each: bool(_conversions_of(each) or _floats_of(each)))
-        if _conversions_of(repository):
+        repository = _latest(request.repository, lambda each: _has_checkpoint(each) or bool(_floats_of(each)))
+        if _has_checkpoint(repository):
             from ggrt.converting import exact_type
 
             exact = exact_type(_fetch_checkpoint(repository, progress))
@@ -73,8 +73,8 @@ def fetch_checkpoint(name: str, progress: Progress | None = None) -> Path:
 
     if (request := ModelRequest.parse(name)).quant or request.file:
         raise InputError(f"{name} names a GGUF, and not a checkpoint", f"give {request.repository} alone")
-    repository = _latest(request.repository, lambda each: bool(_conversions_of(each)) or has_adapter(each))
-    if _conversions_of(repository):
+    repository = _latest(request.repository, lambda each: _has_checkpoint(each) or has_adapter(each))
+    if _has_checkpoint(repository):
         return _fetch_checkpoint(repository, progress)
     if not has_adapter(repository):
         raise ModelError(f"{repository.name} has no safetensors model", "name a repository that has one")
@@ -131,13 +131,16 @@ def _conversions_of(request: ModelRequest, repository: Repository) -> set[str]:
 
     One that needs calibration counts only if it is asked for, so that it is refused with its reason.
     """
-    files = repository.files
-    is_checkpoint = "config.json" in files and (_WEIGHTS in files or _INDEX in files)
-    is_whole = is_checkpoint and (not repository.is_cached or _has_all_weights(repository))
     names = {
         name for name, mix in Mix.__members__.items() if name == request.quant or not mix.needs_importance
     }
-    return names if is_whole else set()
+    return names if _has_checkpoint(repository) else set()
+
+
+def _has_checkpoint(repository: Repository) -> bool:
+    files = repository.files
+    is_checkpoint = "config.json" in files and (_WEIGHTS in files or _INDEX in files)
+    return is_checkpoint and (not repository.is_cached or _has_all_weights(repository))
 
 
 def _has_all_weights(snapshot: Repository) -> bool:

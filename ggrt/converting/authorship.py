@@ -60,8 +60,9 @@ def check_stated(stated: Mapping[str, Any]) -> None:
                 f"did you mean {similar[0]}?" if similar else "set it with `ggrt quantize --override-kv`",
             )
         elif _sound(_FIELDS[key], value) != value:
-            kind = {str: "strings", dict: "objects of strings"}.get(_ITEMS.get(_FIELDS[key], object))
-            wanted = f"a list of up to {_MAX_ITEMS} {kind}" if kind else "a string"
+            item = _ITEMS.get(_FIELDS[key])
+            items = "objects of strings" if item is dict else "strings"
+            wanted = f"a list of up to {_MAX_ITEMS} {items}" if item else "a string"
             raise InputError(f"{key} cannot be {value!r:.60}", f"give {wanted}")
 
 
