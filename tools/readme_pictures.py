@@ -22,11 +22,11 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 FILES = {
     "shop/cart.py": "def total(items):\n    return sum(item.price * item.count for item in items)\n",
-    "shop/TODO.md": "- Write count(items), which adds up the count of each item.\n",
+    "shop/TODO.md": "- Add tests.\n- Add shipping costs.\n",
     "shop/.env": "API_KEY=not-for-the-model\n",
 }
 FLAGS = "--session shop --temp 0 --log-disable"
-TYPED = "/read shop", "Write the Python function that TODO.md asks for."
+TYPED = "/read shop", "Add a one-line docstring to total(). Then list what is left in TODO.md."
 COLUMNS, ROWS = 96, 60
 CELL_WIDTH, CELL_HEIGHT, BORDER = 7.8, 17, 14  # pixels
 COLOURS = {

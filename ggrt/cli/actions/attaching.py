@@ -116,8 +116,8 @@ def _shown_name(path: Path) -> str:
 def _too_many(costs: dict[str, int], room: int) -> ContextFullError:
     largest = max(costs, key=costs.__getitem__)
     return ContextFullError(
-        f"nothing was read, since there is room for {room:,} tokens, and {sum(costs.values()):,} are in the "
-        f"first {counted(len(costs), 'file')} ({costs[largest]:,} in {largest})",
+        f"nothing was read, since these files have at least {sum(costs.values()):,} tokens "
+        f"({costs[largest]:,} in {largest}), and there is room for {room:,}",
         "name fewer",
         larger("context"),
     )

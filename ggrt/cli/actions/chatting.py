@@ -55,7 +55,8 @@ class Chat:
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         try:
-            if kind in (None, SystemExit):  # which is how closing the terminal ends it
+            # Closing the terminal, which is how many people leave, ends it with one of several errors.
+            if not (kind and issubclass(kind, KeyboardInterrupt | DeviceError)):
                 self._keeper.save_cache(self._speaker)
         finally:
             self._speaker.__exit__(kind, *details)

@@ -50,5 +50,5 @@ def parse_line(typed: str) -> Line:
 def help_lines() -> Iterator[str]:
     for name, (argument, meaning) in COMMANDS.items():
         yield f"  {f'{name} {argument}':17}{meaning}"
-    yield 'For several lines, paste them, put """ around them, or end each with \\ or Alt-Enter.'
-    yield "Ctrl-C stops a reply. To send a message that looks like a command, start it with a space."
+    yield 'For several lines, paste them, put """ around them, or press Alt-Enter.'
+    yield "To send a message that looks like a command, start it with a space."
