@@ -26,7 +26,7 @@ FILES = {
     "shop/.env": "API_KEY=not-for-the-model\n",
 }
 FLAGS = "--session shop --temp 0 --log-disable"
-TYPED = "/read shop", "Add a one-line docstring to total(). Then list what is left in TODO.md."
+TYPED = "/read shop", "Explain total() in one sentence.", "Rewrite it with a for loop. Give only the code."
 COLUMNS, ROWS = 96, 60
 CELL_WIDTH, CELL_HEIGHT, BORDER = 7.8, 17, 14  # pixels
 COLOURS = {
