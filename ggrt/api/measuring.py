@@ -30,7 +30,7 @@ from ggrt.runtime.sharing import SharedModel
 Text: TypeAlias = str | os.PathLike[str] | Sequence[os.PathLike[str]]
 OnProgress: TypeAlias = Callable[[float, int], object]
 
-_CHUNK_TOKENS = 512
+CHUNK_TOKENS = 512
 _LONGEST_PATH = 4096
 
 
@@ -70,7 +70,7 @@ def perplexity(
     finish_closing()
     with PublicCall():
         corpus, (header, loaded) = corpus_of(text), _header_of(model)
-        context = context or (header.hyperparameters.trained_context if assistant_only else _CHUNK_TOKENS)
+        context = context or (header.hyperparameters.trained_context if assistant_only else CHUNK_TOKENS)
         settings = _settings(context, loaded)
         run = partial(run_job, settings=settings, loaded=loaded, on_progress=on_progress)
         if assistant_only:
@@ -87,7 +87,7 @@ def multiple_choice(
     model: Model | StrPath,
     tasks: StrPath | Sequence[StrPath],
     *,
-    context: int = _CHUNK_TOKENS,
+    context: int = CHUNK_TOKENS,
     count: int | None = None,
     progress: OnProgress | None = None,
 ) -> Accuracy:
@@ -111,7 +111,7 @@ def imatrix(
     text: Text,
     output: StrPath,
     *,
-    context: int = _CHUNK_TOKENS,
+    context: int = CHUNK_TOKENS,
     chunks: int | None = None,
     process_output: bool = False,
     parse_special: bool = False,

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import ggrt
+from ggrt.cli import run
 from ggrt.formats.imatrix import read_imatrix
 from tests.cli.scoring import TEXT
+from tests.tiny.builder import TinyModel
 
 
 @pytest.fixture
@@ -137,3 +139,21 @@ def test_the_assistants_turns_score_as_continuations_of_their_prompts(
     assert result.value == found["perplexity"]["value"] == pytest.approx(np.exp(-np.mean(every)))
     assert (result.records, result.chunks, result.scored_tokens) == (found["records"], 2, len(every))
     assert f"PPL = {result.value:.4f}" in command("perplexity", "--assistant-only", "-f", path)
+
+
+@pytest.mark.parametrize("keyword", ["assistant_only", "multiple_choice"])
+def test_a_comparison_on_chats_or_tasks_is_the_commands(tmp_path, capfd, keyword):
+    models = [TinyModel(keys={"llama.rope.freq_base": base}).path for base in (1e4, 9000.0, 100.0)]
+    chat = [{"role": "user", "content": "Who ran?"}, {"role": "assistant", "content": "the rower"}]
+    records = [
+        {"messages": chat * n, "question": "Who" * n, "choices": ["a", "b"], "answer": 0} for n in (1, 2)
+    ]
+    (path := tmp_path / "records.json").write_text(json.dumps(records))
+    assert (
+        run(["compare", *map(str, models), f"--{keyword.replace('_', '-')}", "-f", str(path), "--json"]) == 0
+    )
+    expected, found = json.loads(capfd.readouterr().out), ggrt.compare(models, path, **{keyword: True})
+    assert found.pairs == expected["pairs"] and len(found.pairs) == (4 if keyword == "multiple_choice" else 1)
+    for row, model in zip(found.rows, [expected["base"], *expected["quants"]], strict=True):
+        assert (row["records"], row.get("answers")) == (model["records"], model.get("answers"))
+        assert row.get("accuracy") == model.get("accuracy", {}).get("value")
