@@ -140,6 +140,11 @@ class Chat:
         except GgrtError as error:
             terminal.error(error)
             return False
+        except OSError as error:
+            if not error.filename:  # the terminal or the pipe has gone
+                raise
+            terminal.error(f"{error.filename!s:.200}: {error.strerror}")
+            return False
         finally:
             self._keeper.save(self._kept(), self._speaker)
         return True
