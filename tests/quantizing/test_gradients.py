@@ -5,7 +5,7 @@ import pytest
 
 from ggrt.formats.blocks import TensorType
 from ggrt.graph.graph import LOGITS
-from ggrt.quantizing.gradients import attention, backpropagation, products
+from ggrt.quantizing.gradients import attention, backpropagation, products, recurrent
 from ggrt.quantizing.gradients.backpropagation import Tape, backpropagate, fisher_noise
 from ggrt.quantizing.gradients.rule import Run
 from ggrt.quantizing.gradients.sensitivity import no_sensitivities
@@ -16,14 +16,9 @@ from tests.convert.quantizing import floats
 from tests.tiny import oracle
 from tests.tiny.builder import TinyModel
 from tests.tiny.families import TinyLatent, TinyMixture
-from tests.tiny.hybrids import HybridModel
 
-# Other types would only compile more decoders, and --bpw refuses recurrent models.
-NAMES = [
-    name
-    for name, model in oracle.MODELS.items()
-    if model.weight_type is TensorType.F32 and not isinstance(model, HybridModel)
-]
+# Other types would only compile more decoders.
+NAMES = [name for name, model in oracle.MODELS.items() if model.weight_type is TensorType.F32]
 # With this seed no two experts nearly tie, so a small step changes no choice.
 TOKENS = np.random.default_rng(1).integers(0, 12, 20, np.int32)
 
@@ -34,6 +29,7 @@ def workers(monkeypatch):
     monkeypatch.setattr(products, "STRIP", 48)
     monkeypatch.setattr(products, "STRIDE", 64)
     monkeypatch.setattr(attention, "QUERY_TILE", 16)
+    monkeypatch.setattr(recurrent, "SCAN_TILE", 8)
     with closing(Workers(1)) as pool:
         yield pool
 

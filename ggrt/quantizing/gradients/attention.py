@@ -23,13 +23,10 @@ def attention(op: ops.Attention, run: Run, queries: Array, *cached: Array) -> Ap
 
     The queries are those of the last tokens.
     """
-    assert op.causal
     count, seen, group = len(queries), len(cached[0]), op.heads // op.slot.heads
     scales = np.full((count, 1), op.scale, np.float32)
     if op.temperature:
-        scales *= 1 + op.temperature.growth * np.log1p(
-            np.arange(seen - count, seen)[:, None] // op.temperature.period
-        )
+        scales *= 1 + op.temperature.growth * np.log1p(_places(op, count, seen) // op.temperature.period)
 
     def operands(head: int) -> tuple[Array, Array, Array]:
         sides = [each.reshape(seen, op.slot.heads, -1)[:, head // group].copy() for each in cached]
@@ -64,14 +61,20 @@ def attention(op: ops.Attention, run: Run, queries: Array, *cached: Array) -> Ap
     return Applied([np.concatenate(list(run.workers.map(attend, range(op.heads))), axis=1)], backward)
 
 
+def _places(op: ops.Attention, count: int, seen: int) -> Array:
+    """Return the position at which each query stands, as a column."""
+    places = np.arange(seen - count, seen) if op.causal else np.full(count, seen - 1)
+    return places.astype(np.float32)[:, None]
+
+
 def _tiles(op: ops.Attention, head: int, q: Array, k: Array) -> Iterator[_Tile]:
-    positions, window, first = np.arange(len(k), dtype=np.float32), op.window or len(k), len(k) - len(q)
+    positions, places = np.arange(len(k), dtype=np.float32), _places(op, len(q), len(k))
+    window = op.window or len(k)
     for start in range(0, len(q), QUERY_TILE):
-        queries, keys = (
-            slice(start, start + QUERY_TILE),
-            slice(max(0, first + start - window + 1), first + start + QUERY_TILE),
-        )
-        scores, distances = q[queries] @ k[keys].T, positions[first:][queries, None] - positions[keys]
+        queries = slice(start, start + QUERY_TILE)
+        own = places[queries]
+        keys = slice(max(0, int(own[0, 0]) - window + 1), int(own[-1, 0]) + 1)
+        scores, distances = q[queries] @ k[keys].T, own - positions[keys]
         slope: Array | float = 1.0
         if op.softcap:
             bent = np.tanh(scores / op.softcap)

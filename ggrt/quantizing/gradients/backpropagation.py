@@ -10,7 +10,7 @@ import numpy as np
 from ggrt.graph import ops
 from ggrt.graph.graph import HIDDEN, LOGITS, Graph, Node
 from ggrt.graph.values import Value
-from ggrt.quantizing.gradients import attention, products, rowwise
+from ggrt.quantizing.gradients import attention, products, recurrent, rowwise
 from ggrt.quantizing.gradients.rule import Applied, Array, Run, softmax
 
 RULES: dict[type[ops.Op], Callable[..., Applied]] = {
@@ -19,6 +19,9 @@ RULES: dict[type[ops.Op], Callable[..., Applied]] = {
     ops.ExpertMatMul: products.expert_matmul,
     ops.HeadMatMul: products.head_matmul,
     ops.Attention: attention.attention,
+    ops.Convolve: recurrent.convolve,
+    ops.DeltaScan: recurrent.delta_scan,
+    ops.MambaScan: recurrent.mamba_scan,
     ops.Norm: rowwise.norm,
     ops.Add: rowwise.add,
     ops.Multiply: rowwise.multiply,

@@ -15,9 +15,11 @@ from ggrt.quantizing.gradients.sensitivity import INPUT_BLOCKS, Sensitivity
 STRIP, STRIDE = 256, 2048
 
 
-def embed(op: ops.Embed, run: Run) -> Applied:
+def embed(op: ops.Embed, run: Run, named: Array | None = None) -> Applied:
     table = op.table
     rows: Array = np.arange(len(run.tokens)) if op.by_position else run.tokens
+    if named is not None:
+        rows = named[:, 0]
 
     def backward(gradient: Array) -> list[Array]:
         if found := _sensitivity(run, table):

@@ -6,11 +6,11 @@ import numpy as np
 
 from ggrt.graph import ops
 from ggrt.quantizing.gradients.rule import (
-    NEGLIGIBLE,
     Applied,
     Array,
     Run,
     floats_or,
+    sigmoid,
     softmax,
     through_softmax,
 )
@@ -90,17 +90,15 @@ def _curve(op: ops.Activate, x: Array) -> tuple[Array, Callable[[], Array]]:
     """Return an activation's values, and a function that computes its slopes."""
     if op.curve is ops.Curve.SQUARED_RELU:
         return np.square(np.maximum(x, 0)), lambda: 2 * np.maximum(x, 0)
-    opening = _sigmoid(x * (op.slope + op.cubic * np.square(x) if op.cubic else op.slope))
+    if op.curve is ops.Curve.GELU:  # NumPy has no erf, and the usual approximation is within 5e-4
+        op = ops.GELU
+    opening = sigmoid(x * (op.slope + op.cubic * np.square(x) if op.cubic else op.slope))
 
     def rise() -> Array:
         inner = op.slope + 3 * op.cubic * np.square(x) if op.cubic else op.slope
         return np.asarray(opening * (1 - opening) * inner)
 
     return (opening, rise) if op.curve is ops.Curve.SIGMOID else (x * opening, lambda: opening + x * rise())
-
-
-def _sigmoid(x: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(-np.clip(x, NEGLIGIBLE, -NEGLIGIBLE))))
 
 
 def select_outputs(op: ops.SelectOutputs, run: Run, x: Array) -> Applied:
@@ -130,7 +128,7 @@ def rope(op: ops.Rope, run: Run, x: Array) -> Applied:
 
 def route(op: ops.Route, run: Run, scores: Array) -> Applied:
     """Choose the experts. A change of choice has no derivative, so only the gains get a gradient."""
-    probabilities = _sigmoid(scores) if op.sigmoid else softmax(scores.copy())
+    probabilities = sigmoid(scores) if op.sigmoid else softmax(scores.copy())
     keys = _routing_keys(op, probabilities) if op.sorts_probabilities else scores
     choices = np.argsort(-keys, axis=1, kind="stable")[:, : op.used]
     chosen = np.take_along_axis(probabilities, choices, axis=1)

@@ -35,6 +35,10 @@ def floats_or(weight: Weight | None, default: float) -> Array | float:
     return weight.floats() if weight else default
 
 
+def sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-np.clip(x, NEGLIGIBLE, -NEGLIGIBLE))))
+
+
 def softmax(scores: Array, sink: float = -np.inf) -> Array:
     """Take the softmax of each row, in place. A sink is one more score, which gets no column."""
     top = np.maximum(scores.max(axis=1, keepdims=True), sink)
