@@ -8,6 +8,8 @@ from typing import NamedTuple, Self
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import GgufFile, Tensor
 
+MIX_KEY = "quantize.mix"  # "measured" if the types were chosen for a size, and are no named mix
+
 
 class Size(NamedTuple):
     tensors: int
@@ -42,7 +44,9 @@ def model_type(file: GgufFile) -> str:
 
 
 def quantization(file: GgufFile) -> str:
-    """Name the mix of types that the file says it has, or else its commonest type."""
+    """Name the mix of types that the file says it has, or else its commonest type. A measured mix has its bits."""
+    if file.metadata.get(MIX_KEY) == "measured" and (size := Size.of(file.tensors.values())).parameters:
+        return f"{round(8 * size.bytes / size.parameters, 2)}bpw"
     from gguf import LlamaFileType
 
     names = {known.value: known.name.partition("_")[2] for known in LlamaFileType}

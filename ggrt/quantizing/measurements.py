@@ -1,4 +1,4 @@
-"""A model's sensitivities, and the file that keeps them: a GGUF with three F32 tensors for each matrix."""
+"""A model's sensitivities, and the file that keeps them: a GGUF with four F32 tensors for each matrix."""
 
 import hashlib
 import zlib
@@ -20,7 +20,7 @@ from ggrt.runtime import earlier_work
 from ggrt.runtime.header import Header
 from ggrt.storage import writing
 
-VERSION = 2  # 1 differs only in how it names its model
+VERSION = 3  # 2 lacks the tensors NAME.diffuse, and 1 also names its model in another way
 _TYPE = "measurements"  # as `general.type`, and the prefix of the other keys
 _REMEDY = "name another file with --measurements, or remove this one if you have no use for it"
 
@@ -41,13 +41,13 @@ class Measurements(NamedTuple):
 
     @classmethod
     def read(cls, path: Path, model: Header, matrices: Sequence[Matrix]) -> Self:
-        """Read a file of either version. One of another model is refused."""
+        """Read a file of any version. One of another model is refused."""
         try:
             file = read_gguf(path)
             keys = file.metadata
             if keys.text("general.type", "") != _TYPE:
                 raise _unusable(path, "this GGUF file holds no measurements")
-            if (version := keys.integer(f"{_TYPE}.version")) not in (1, VERSION):
+            if (version := keys.integer(f"{_TYPE}.version")) not in range(1, VERSION + 1):
                 raise _unusable(path, "these measurements are from another version of ggrt")
             subject = Subject(
                 *(keys.text(f"{_TYPE}.model"), keys.text(f"{_TYPE}.text")),
@@ -64,7 +64,12 @@ class Measurements(NamedTuple):
         if subject.model != model.digest:
             raise _unusable(path, "these measurements are of another model")
         sums = no_sensitivities(matrices)
-        for name, values in _by_name(sums).items():
+        stored = {
+            name: each
+            for name, each in _by_name(sums).items()
+            if version > 2 or not name.endswith(".diffuse")
+        }
+        for name, values in stored.items():
             tensor = file.tensors.get(name)
             if not tensor or (tensor.type, tensor.shape) != (TensorType.F32, values.shape):
                 raise _unusable(path, f"{name} is missing or misshapen")
@@ -72,16 +77,16 @@ class Measurements(NamedTuple):
             tensor.release_pages()
             if not 0 <= values.min() <= values.max() < np.inf:
                 raise _unusable(path, f"{name} has values that are negative or not finite")
-        if checksum != _checksum(sums):
+        if checksum != _checksum(stored):
             raise _unusable(path, "these measurements are damaged")
         return cls(subject, done, sums)
 
     def write(self, path: Path) -> None:
         own = {"version": VERSION, **self.subject._asdict(), "chunks_done": self.chunks_done}
-        own["checksum"] = _checksum(self.sums)
+        arrays = _by_name(self.sums)
+        own["checksum"] = _checksum(arrays)
         keys: dict[str, MetadataValue] = {"general.type": _TYPE}
         keys |= {f"{_TYPE}.{key}": value for key, value in own.items()}
-        arrays = _by_name(self.sums)
         layout = Layout(keys, [TensorInfo(name, TensorType.F32, each.shape) for name, each in arrays.items()])
         with writing(path) as file:
             file.write(layout.header)
@@ -102,9 +107,9 @@ def _unusable(path: Path, cause: str) -> InputError:
     return InputError(f"{path}: {cause}", _REMEDY)
 
 
-def _checksum(sums: Sensitivities) -> str:
+def _checksum(arrays: dict[str, NDArray[np.float32]]) -> str:
     checksum = 0
-    for _, values in sorted(_by_name(sums).items()):
+    for _, values in sorted(arrays.items()):
         checksum = zlib.crc32(values.astype("<f4").tobytes(), checksum)
     return f"{checksum:08x}"
 

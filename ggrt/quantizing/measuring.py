@@ -4,18 +4,14 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from ggrt.datasets.corpus import Corpus
 from ggrt.errors import InputError, ModelError
-from ggrt.evaluate.texts import bos_of, tokens_of
-from ggrt.evaluate.windows import Windows
 from ggrt.jobs.resuming import Progress, ignore
-from ggrt.quantizing.gradients.backpropagation import backpropagate, fisher_noise, needs_of
+from ggrt.quantizing.gradients.backpropagation import backpropagate, needs_of
 from ggrt.quantizing.gradients.rule import Run
 from ggrt.quantizing.gradients.sensitivity import Sensitivities, no_sensitivities
 from ggrt.quantizing.matrices import Matrix, check_finite
@@ -26,32 +22,16 @@ from ggrt.quantizing.measurements import (
     digest_in_version_1,
     ran_alike_in_version_1,
 )
+from ggrt.quantizing.samples import FEWEST_TOKENS, Chunks, Measured
 from ggrt.quantizing.workers import Workers
 from ggrt.runtime.header import Header
 from ggrt.runtime.machine import resident_bytes
-from ggrt.scheduler.work import check_positions
 from ggrt.storage import cache_folder, check_writable
 from ggrt.system import available_memory
 
-USUAL_TOKENS = 16_384
 _MARGIN = 192 << 20  # for the kernel compiler, BLAS's buffers, and what the allocator keeps
 
 _log = logging.getLogger("ggrt")
-
-
-def samples_of(
-    model: Header, corpus: Corpus, context: int, chunks: int | None, *, parse_special: bool = False
-) -> Windows:
-    """Take `chunks` chunks, or USUAL_TOKENS' worth, at even steps, so that all parts of the text count."""
-    check_positions(model.graph, context)
-    whole = Windows.halves(
-        tokens_of(model, corpus, parse_special=parse_special), context, bos_of(model), None
-    )
-    count = min(len(whole), chunks or max(1, USUAL_TOKENS // whole.size))
-    if len(whole) == 1:
-        _log.warning("the text makes only one chunk; so short a text gives rough measurements")
-    model.note_context(whole.size)
-    return replace(whole, tokens=whole.tokens[np.arange(count) * len(whole) // count])
 
 
 def read_finished(model: Header, matrices: Sequence[Matrix], path: Path) -> Measurements:
@@ -67,49 +47,60 @@ def read_finished(model: Header, matrices: Sequence[Matrix], path: Path) -> Meas
 
 
 def measure(
-    model: Header,
+    used: Measured,
     matrices: Sequence[Matrix],
-    samples: Windows,
+    choices: Sequence[Chunks],
     path: Path | None,
     workers: Workers,
     *,
     memory: int | None = None,
     on_progress: Callable[[Progress], None] = ignore,
 ) -> Measurements:
-    """Measure a model's sensitivities, resuming from what `path` holds.
+    """Measure a model's sensitivities on the first choice of chunks, or on any that `path` has begun with.
 
     With None, that is a file in the cache folder for this model and text.
     """
-    chunks = samples.chunks()
-    text = hashlib.sha256(np.array([chunk.tokens for chunk in chunks], "<i4").tobytes()).hexdigest()
-    subject = Subject(model.digest, text, len(samples), len(samples) * samples.scored)
-    path = path or _cached(model, subject)
-    found = _so_far(path, model, subject, matrices)
+    model, subjects = used.model, [_subject(used, chunks) for chunks in choices]
+    path = path or _cached(model, subjects)
+    found = _so_far(path, model, subjects, matrices)
+    chunks = choices[subjects.index(found.subject)]
     if (first := found.chunks_done) == len(chunks):
         _log.info("using the measurements in %s", path)
         return found
 
     check_writable(path)
-    tapes = _tapes_that_fit(model, found.sums, samples.size, workers.threads, memory)
+    steps = used.steps(chunks)
+    longest = max(len(sample.text.tokens) for step in steps for sample in step)
+    tapes = _tapes_that_fit(model, found.sums, longest, workers.threads, memory)
     model.file.check_unchanged()
     check_finite(model.file)
-    _log.info("measuring %d chunks of %d tokens, into %s", len(chunks), samples.size, path)
+    if len(chunks) == 1 and len(chunks[0]) < FEWEST_TOKENS:
+        _log.warning("the text makes only one chunk; so short a text gives rough measurements")
+    _log.info("measuring %d chunks of %d tokens, into %s", len(chunks), max(map(len, chunks)), path)
     if first:
         _log.info("resuming after chunk %d", first)
     done, start = float(first), time.perf_counter()
 
-    def advance(share: float) -> None:
+    def advance(of_chunk: float, share: float) -> None:
         nonlocal done
-        done = min(done + share, len(chunks))
+        done = min(done + of_chunk * share, len(chunks))
         seconds = (time.perf_counter() - start) / (done - first) * (len(chunks) - done)
         on_progress(Progress(round(done, 6), len(chunks), seconds))
 
-    for index, chunk in enumerate(chunks[first:], first):
-        run = Run(np.asarray(chunk.tokens, np.int32), chunk.first_output, workers, found.sums)
-        seed = partial(fisher_noise, random=np.random.default_rng(index))
+    for index, samples in enumerate(steps[first:], first):
+        random, tokens = np.random.default_rng(index), sum(len(sample.text.tokens) for sample in samples)
         try:
-            with np.errstate(all="ignore"):
-                backpropagate(model.graph, run, seed, tapes=tapes, folder=path.parent, on_step=advance)
+            for sample in samples:
+                with np.errstate(all="ignore"):
+                    backpropagate(
+                        model.graph,
+                        Run(sample.text.tokens, sample.first_output, workers, found.sums, random),
+                        partial(sample.gradient, random),
+                        first_size=sample.text.first_size,
+                        tapes=tapes,
+                        folder=path.parent,
+                        on_step=partial(advance, len(sample.text.tokens) / tokens),
+                    )
             model.file.check_unchanged()
             _check_sums(model, found.sums, index)
             found = found._replace(chunks_done=index + 1)
@@ -123,26 +114,34 @@ def measure(
     return found
 
 
-def _cached(model: Header, subject: Subject) -> Path:
-    """Return the file in the cache folder for this subject. One that version 1 began keeps its name."""
+def _subject(used: Measured, chunks: Chunks) -> Subject:
+    text = hashlib.sha256(np.concatenate([chunk[:-1] for chunk in chunks]).astype("<i4").tobytes())
+    scored = sum(sample.scored for chunk in chunks for sample in used.samples(chunk))
+    return Subject(used.model.digest, text.hexdigest(), len(chunks), scored)
+
+
+def _cached(model: Header, subjects: Sequence[Subject]) -> Path:
+    """Return the file in the cache folder for a subject. One that an earlier version began keeps its name."""
     folder = cache_folder("measurements")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{folder}: {error.strerror}", "name another place with --measurements") from None
     times = [shard.stamp.modified_ns for shard in model.stored.mappings]
-    earlier, path = (
-        folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.gguf"
-        for key in ((1, digest_in_version_1(model), *subject[1:], times), (VERSION, *subject))
-    )
-    return earlier if earlier.exists() and ran_alike_in_version_1(model, subject) else path
+    keys: list[tuple[object, ...]] = [(version, *each) for version in (VERSION, 2) for each in subjects]
+    alike = (each for each in subjects if ran_alike_in_version_1(model, each))
+    keys += [(1, digest_in_version_1(model), *each[1:], times) for each in alike]
+    paths = [folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.gguf" for key in keys]
+    return next(filter(Path.exists, paths), paths[0])
 
 
-def _so_far(path: Path, model: Header, subject: Subject, matrices: Sequence[Matrix]) -> Measurements:
+def _so_far(
+    path: Path, model: Header, subjects: Sequence[Subject], matrices: Sequence[Matrix]
+) -> Measurements:
     if not path.exists():
-        return Measurements(subject, 0, no_sensitivities(matrices))
+        return Measurements(subjects[0], 0, no_sensitivities(matrices))
     found = Measurements.read(path, model, matrices)
-    if found.subject != subject:
+    if found.subject not in subjects:
         raise InputError(
             f"{path} was measured with another text, -c or --chunks",
             "leave -f out to use it as it is, or name another file",

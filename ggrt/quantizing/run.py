@@ -2,29 +2,32 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ggrt.errors import InputError
+from ggrt.errors import DeviceError, InputError
 from ggrt.jobs.resuming import Progress, ignore
 from ggrt.quantizing import sharding
 from ggrt.quantizing.calibration import Calibration
 from ggrt.quantizing.choosing import refuse_guessing, refuse_requantizing, types_of_mix
 from ggrt.quantizing.editing import read_edited
 from ggrt.quantizing.importance import UNIFORM, Importance
+from ggrt.quantizing.judging import Loss, hold_out, judge, loss_of
 from ggrt.quantizing.matrices import matrices_of
 from ggrt.quantizing.measurements import Measurements
-from ggrt.quantizing.measuring import measure, read_finished, samples_of
+from ggrt.quantizing.measuring import measure, read_finished
 from ggrt.quantizing.mixes import Mix
 from ggrt.quantizing.outputs import Outputs
 from ggrt.quantizing.recipe import Change, Recipe
 from ggrt.quantizing.request import Destination, Goal, QuantizeRequest, Target
+from ggrt.quantizing.samples import MOST_TOKENS, Measured, as_used, spread
 from ggrt.quantizing.slabs import Quant
-from ggrt.quantizing.targets import Allowance, Candidates, candidates_of
+from ggrt.quantizing.targets import Allowance, candidates_of
+from ggrt.quantizing.trials import Candidates, Trials
 from ggrt.quantizing.workers import Workers
 from ggrt.quantizing.writing import write_quants
 from ggrt.runtime.header import Header
@@ -45,7 +48,7 @@ class Made(NamedTuple):
 
     paths: list[Path]  # of its shards
     recipe: Recipe
-    divergence: float | None  # that is expected of a target
+    loss: Loss | None  # of a target
 
 
 def quantize(
@@ -55,9 +58,7 @@ def quantize(
     goals = list(dict.fromkeys(goals))
     targets = [goal for goal in goals if isinstance(goal, Target)]
     model = read_edited(path, dict(request.keys))
-    if targets:
-        _refuse_unmeasurable(model)
-    elif request.imatrix and request.has_text:
+    if not targets and request.imatrix and request.has_text:
         raise InputError(
             "a calibration text tells all that an imatrix does, and more", "give only one of them"
         )
@@ -70,11 +71,11 @@ def quantize(
             )
 
     with nullcontext() if request.dry_run else outputs:
-        planner = _Planner(model, request, listener, calibrates=not targets)
+        planner = _Planner(model, request, listener, judges=bool(targets))
         recipes: dict[Goal, Recipe] = {
             goal: planner.named(goal) for goal in goals if not isinstance(goal, Target)
         }
-        divergences: dict[Goal, float] = {}
+        losses: dict[Goal, Loss] = {}
         if allowances := {target: planner.allowance(target) for target in targets}:
             if not request.dry_run:
                 sizes = [each.size for each in recipes.values()] + [
@@ -82,7 +83,7 @@ def quantize(
                 ]
                 outputs.check_room(sum(sizes))
             for target, spent in zip(targets, planner.spend(list(allowances.values())), strict=True):
-                recipes[target], divergences[target] = spent
+                recipes[target], losses[target] = spent
 
         if not request.dry_run:
             recipes = {goal: replace(each, calibration=planner.calibration) for goal, each in recipes.items()}
@@ -95,33 +96,33 @@ def quantize(
                 on_tensor=listener.on_tensor,
                 on_time=partial(listener.on_chunks, "quantizing"),
             )
-    return [
-        Made(outputs.paths(goal, len(recipes[goal].layouts)), recipes[goal], divergences.get(goal))
-        for goal in goals
-    ]
+    paths = {goal: outputs.paths(goal, len(recipes[goal].layouts)) for goal in goals}
+    if not request.dry_run:
+        losses |= planner.judge({target: paths[target][0] for target in targets})
+    return [Made(paths[goal], recipes[goal], losses.get(goal)) for goal in goals]
 
 
 class _Planner:
     """Makes the recipes of one run."""
 
-    def __init__(self, model: Header, request: QuantizeRequest, listener: Listener, calibrates: bool) -> None:
-        self._model, self._request, self._listener = model, request, listener
+    def __init__(self, model: Header, request: QuantizeRequest, listener: Listener, judges: bool) -> None:
+        self._model, self._request, self._listener, self._judges = model, request, listener, judges
         self._matrices = matrices_of(model)
         importance = Importance.read(request.imatrix, model, self._matrices) if request.imatrix else UNIFORM
         self._pinned = request.overrides.pinned(self._matrices)
         if not request.allow_requantize:
             refuse_requantizing(self._pinned)
         unchanged = {matrix: matrix.type for matrix in self._matrices}
-        planned = Calibration.of(model, self._matrices, request) if request.has_text and calibrates else None
+        planned = Calibration.of(model, self._matrices, request) if request.has_text else None
         self._copy = Recipe(
             model.file, unchanged, None, importance, planned, dict(request.keys), request.split
         )
 
     @cached_property
     def calibration(self) -> Calibration | None:
-        """The calibration with all of its text. Sampling takes minutes, so ask after all refusals."""
-        planned = self._copy.calibration
-        return planned and planned.sampled(partial(self._listener.on_chunks, "sampling"))
+        """The calibration less any text that is held out. Sampling takes minutes, so ask after refusals."""
+        whole = self._sampled
+        return replace(whole, chunks=hold_out(whole.chunks)[0]) if whole and self._judges else whole
 
     def named(self, mix: Mix | None) -> Recipe:
         if mix is None:
@@ -143,44 +144,56 @@ class _Planner:
             )
         return Allowance(target, copy, self._candidates)
 
-    def spend(self, allowances: Sequence[Allowance]) -> list[tuple[Recipe, float]]:
-        """Measure the model once, and return each allowance's recipe with the KL divergence to expect."""
+    def spend(self, allowances: Sequence[Allowance]) -> list[tuple[Recipe, Loss]]:
+        """Measure the model once, and return each allowance's recipe with the loss to expect."""
         with closing(Workers(self._request.threads)) as workers:
             found = self._measurements(workers)
-            logging.getLogger("ggrt").info("trying each type on each matrix")
-            return [allowance.spend(found, workers, self._listener.on_bytes) for allowance in allowances]
+            logging.getLogger("ggrt").info("trying types on each matrix")
+            trials = Trials(
+                *(self._model.path, found, self._copy.importance, workers, self._listener.on_bytes),
+                calibrated=self._request.has_text,
+            )
+            spent = [allowance.spend(trials) for allowance in allowances]
+        return [(recipe, loss_of(self._used.pooling, divergence)) for recipe, divergence in spent]
+
+    def judge(self, paths: Mapping[Goal, Path]) -> dict[Goal, Loss]:
+        """Measure the loss of the quants that can be read back, if some of the text was held out."""
+        files = {goal: path for goal, path in paths.items() if path.is_file()}
+        if not (files and self._sampled and (held_out := hold_out(self._sampled.chunks)[1])):
+            return {}
+        try:
+            quants = [Header.read(path, any_kind=True) for path in files.values()]
+            return dict(zip(files, judge(self._used, quants, held_out, self._sampled.settings), strict=True))
+        except DeviceError as error:  # the quants are written, and no worse for this
+            logging.getLogger("ggrt").warning("the loss is only predicted: %s", error.cause)
+            return {}
+
+    @cached_property
+    def _sampled(self) -> Calibration | None:
+        planned = self._copy.calibration
+        return planned and planned.sampled(partial(self._listener.on_chunks, "sampling"))
+
+    @cached_property
+    def _used(self) -> Measured:
+        return as_used(self._model)
 
     @cached_property
     def _candidates(self) -> Candidates:
-        request = self._request
+        request, graph = self._request, self._used.model.graph
         return candidates_of(
-            self._matrices, self._pinned, request.head_bits, requantize=request.allow_requantize
+            graph, self._matrices, self._pinned, request.head_bits, requantize=request.allow_requantize
         )
 
     def _measurements(self, workers: Workers) -> Measurements:
-        model, request = self._model, self._request
-        if not request.corpus.names:
+        request, whole, calibration = self._request, self._sampled, self.calibration
+        if not (whole and calibration):
             assert request.measurements
-            return read_finished(model, self._matrices, request.measurements)
-        context = request.context or model.hyperparameters.trained_context
-        samples = samples_of(
-            model, request.corpus, context, request.chunks, parse_special=request.parse_special
-        )
+            return read_finished(self._model, self._matrices, request.measurements)
+        # Versions 1 and 2 of the measurements held nothing out, and took more.
+        earlier = spread(whole.chunks, request.chunks or max(1, MOST_TOKENS // len(whole.chunks[0])))
         return measure(
-            *(model, self._matrices, samples, request.measurements, workers),
+            *(self._used, self._matrices, [self._used.enough(calibration.chunks), earlier]),
+            *(request.measurements, workers),
             memory=request.memory,
             on_progress=partial(self._listener.on_chunks, "measuring"),
-        )
-
-
-def _refuse_unmeasurable(model: Header) -> None:
-    if not model.writes_text:
-        raise InputError(
-            f"{model.path} is a model for `ggrt embed`, and has no logits to measure a mix by",
-            "name a type, such as Q8_0",
-        )
-    if model.graph.states:
-        raise InputError(
-            f"{model.path} has recurrent layers, and ggrt cannot yet measure a mix through them",
-            "name a type, such as Q4_K_M",
         )

@@ -1,6 +1,9 @@
 """What each type would cost each matrix, in KL divergence, from encoding a sample of its rows."""
 
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,27 +14,97 @@ from ggrt.quantizing.encoders import encode
 from ggrt.quantizing.gradients.sensitivity import INPUT_BLOCKS, Sensitivity
 from ggrt.quantizing.importance import Importance
 from ggrt.quantizing.matrices import Matrix, checked_rows
+from ggrt.quantizing.measurements import Measurements
+from ggrt.quantizing.workers import Workers
+
+Candidates: TypeAlias = Mapping[Matrix, Sequence[TensorType]]
+Damages: TypeAlias = dict[Matrix, dict[TensorType, float]]
 
 # Every type is tried on the same rows, so the sample's luck does not favour one.
 _ROWS, _LEAST_ROWS_OF_EXPERT = 128, 16
+_REFERENCE = TensorType.Q4_0  # which is quick, and suits the most rows
+
+
+class Trials:
+    """The divergence that types would cost a model's matrices. Each is tried once, for all targets."""
+
+    def __init__(
+        self,
+        model: Path,
+        found: Measurements,
+        given: Importance,
+        workers: Workers,
+        progress: Callable[[int, int], None],
+        *,
+        calibrated: bool,
+    ) -> None:
+        self.importance = given.joined_by(found.sums)
+        self._model, self._found, self._calibrated = model, found, calibrated
+        self._workers, self._progress = workers, progress
+        self._errors: Damages = {matrix: {} for matrix in found.sums}
+
+    def tried(self, candidates: Candidates) -> Damages:
+        def untried(matrix: Matrix) -> dict[TensorType, float]:
+            kinds = [kind for kind in candidates[matrix] if kind not in self._errors[matrix]]
+            sensitivity = self._found.sums[matrix]
+            return damage_of(self._model, matrix, kinds, sensitivity, self.importance) if kinds else {}
+
+        done, total = 0, sum(matrix.size(matrix.type) for matrix in candidates)
+        for matrix, errors in zip(candidates, self._workers.map(untried, candidates), strict=True):
+            self._errors[matrix] |= errors
+            self._progress(done := done + matrix.size(matrix.type), total)
+        return {
+            matrix: {kind: self._divergence(matrix, kind, self._errors[matrix][kind]) for kind in kinds}
+            for matrix, kinds in candidates.items()
+        }
+
+    def guessed(self, candidates: Candidates) -> Damages:
+        """Try one type for each matrix, and take every further bit to quarter the squared error."""
+        self.tried({matrix: [_REFERENCE] for matrix, kinds in candidates.items() if _REFERENCE in kinds})
+
+        def guess(matrix: Matrix, kind: TensorType) -> float:
+            more_bits = 8 * (matrix.size(kind) - matrix.size(_REFERENCE)) / matrix.weights
+            return self._divergence(matrix, kind, self._errors[matrix][_REFERENCE] / 4**more_bits)
+
+        # Without that type, a matrix has only a few.
+        others = self.tried(
+            {matrix: kinds for matrix, kinds in candidates.items() if _REFERENCE not in kinds}
+        )
+        return {
+            matrix: others.get(matrix) or {kind: guess(matrix, kind) for kind in kinds}
+            for matrix, kinds in candidates.items()
+        }
+
+    def _divergence(self, matrix: Matrix, kind: TensorType, of_weights: float) -> float:
+        """Add up the cost of a matrix's rounded weights and of its rounded input, for each scored token."""
+        sensitivity, of_input = self._found.sums[matrix], 0.0
+        if self._calibrated:
+            of_weights *= left_by_calibration(sensitivity)
+        if kind.block_size in INPUT_BLOCKS:
+            of_input = float(sensitivity.rounding[INPUT_BLOCKS.index(kind.block_size)]) / 2
+        return (of_weights + of_input) / self._found.subject.scored_tokens
+
+
+def left_by_calibration(sensitivity: Sensitivity) -> float:
+    """Estimate the share of plain rounding's damage that calibrated rounding leaves.
+
+    It cancels errors along the input's main directions. The root is a fit to the matrices of SmolLM2.
+    """
+    diffuse, whole = sensitivity.diffuse.tolist()
+    return math.sqrt(diffuse / whole) if whole else 1.0
 
 
 def damage_of(
     model: Path, matrix: Matrix, types: list[TensorType], sensitivity: Sensitivity, importance: Importance
 ) -> dict[TensorType, float]:
-    """Estimate the KL divergence that each type would cost a matrix.
+    """Estimate the KL divergence that plainly rounding a matrix's weights to each type would cost.
 
     A weight's sensitivity is taken as its row's, shared among the columns as the whole expert's is.
 
     Every expert is tried. One can have nearly all the sensitivity, in a column that even the coarsest type
     gets right, and then it is the others that do the damage.
     """
-    damage = {
-        kind: float(sensitivity.rounding[INPUT_BLOCKS.index(kind.block_size)]) / 2
-        if kind.block_size in INPUT_BLOCKS
-        else 0.0
-        for kind in types
-    }
+    damage = dict.fromkeys(types, 0.0)
     count = max(_LEAST_ROWS_OF_EXPERT, _ROWS // matrix.experts)
     for expert in np.flatnonzero(sensitivity.rows.any(axis=1)).tolist():
         tensor, top = matrix.locate(expert)

@@ -165,7 +165,6 @@ def test_other_commands_point_to_embed(ggrt, tmp_path, name):
         ("imatrix", *model, "-f", text, "-o", tmp_path / "imatrix.gguf"),
         ("bench", *model),
         ("plan", *model, "--for", "chat"),
-        ("quantize", "--bpw", 5, "-f", text, model_path(name), tmp_path / "a.gguf"),
     ):
         assert "`ggrt embed`" in ggrt(*arguments).refusal(1), arguments
 

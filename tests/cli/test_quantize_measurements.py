@@ -4,9 +4,12 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 
 from ggrt.formats.blocks import TensorType
+from ggrt.quantizing import measuring
 from ggrt.quantizing.matrices import matrices_of
+from ggrt.quantizing.measurements import Measurements
 from ggrt.quantizing.measuring import read_finished
 from ggrt.runtime.header import Header
 from tests.cli.test_quantize_targets import LINES, bits_of
@@ -14,6 +17,7 @@ from tests.tiny.builder import TinyModel
 
 MODEL = TinyModel(weight_type=TensorType.F16, blocks=1, experts=3)
 VERSION_1 = Path(__file__).with_name("measurements-v1.bin")  # of MODEL and LINES, at -c 64 --chunks 4
+VERSION_2 = Path(__file__).with_name("measurements-v2.bin")  # at -c 64, and stopped before its last chunk
 
 
 def test_version_1_is_known_for_its_model_and_text(ggrt, tmp_path):
@@ -22,6 +26,23 @@ def test_version_1_is_known_for_its_model_and_text(ggrt, tmp_path):
     line = ["quantize", MODEL.path, out, "--bpw", 6, "--measurements", VERSION_1]
     assert "using the measurements in" in ggrt(*line, "-f", text, "-c", 64, "--chunks", 4).err
     assert 0.99 * 6 <= bits_of(out) <= 6
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_version_2_goes_on_with_the_chunks_that_it_began_with(ggrt, tmp_path, monkeypatch, cached):
+    text, kept = tmp_path / "text.txt", tmp_path / "3ebb624ef3484df6.gguf"  # its name in the cache
+    text.write_text("\n".join(LINES))
+    kept.write_bytes(VERSION_2.read_bytes())
+    monkeypatch.setattr(measuring, "cache_folder", lambda purpose: tmp_path)
+    line = ["quantize", MODEL.path, tmp_path / "q.gguf", "--bpw", 6, "-f", text, "-c", 64, "--dry-run"]
+    assert "resuming after chunk 31" in ggrt(*line, *[] if cached else ["--measurements", kept]).err
+    model = Header.read(MODEL.path)
+    before, after = (
+        Measurements.read(VERSION_2, model, matrices := matrices_of(model)),
+        read_finished(model, matrices, kept),
+    )
+    for matrix in matrices:
+        assert 1 < after.sums[matrix].rows.sum() / before.sums[matrix].rows.sum() < 1.2
 
 
 def test_version_1_is_read_whole():

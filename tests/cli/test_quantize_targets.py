@@ -8,12 +8,16 @@ import gguf
 import numpy as np
 import pytest
 
+from ggrt.converting import convert_folder
+from ggrt.embedding.embedder import normalised
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf
 from ggrt.quantizing import measuring
 from tests.cli.process import command, oracle
 from tests.cli.test_quantize import imatrix_for
 from tests.convert.quantizing import floats
+from tests.embedding.checkpoints import write_case
+from tests.embedding.running import results
 from tests.outside import llama_cpp
 from tests.tiny.builder import TinyModel
 from tests.tiny.hybrids import HybridModel
@@ -52,37 +56,56 @@ def test_targets_are_met_from_one_measuring(ggrt, text, out, model, monkeypatch)
     assert bits_of(out) == bits_of(model.path)
 
 
-def test_llama_cpp_finds_the_expected_divergence_and_less_than_its_own(ggrt, text, out, tmp_path):
+def figure(report, name):
+    return float(re.search(f"{name}.*: (.*)", report)[1])
+
+
+def test_llama_cpp_finds_the_reported_divergence_and_less_than_its_own(ggrt, text, out, tmp_path):
     def divergence(path):
         log, _ = oracle("llama-perplexity", "-m", path, *scoring, "--kl-divergence")
         return float(re.search(r"Mean +KLD: +(\S+)", log)[1])
 
-    theirs, text = tmp_path / "theirs.gguf", text[:4]
+    theirs, kept, text = tmp_path / "theirs.gguf", ["--measurements", tmp_path / "kept.gguf"], text[:4]
     scoring = [*text, "-t", 1, "--kl-divergence-base", tmp_path / "base"]
     subprocess.run([llama_cpp("llama-quantize"), MODEL.path, theirs, "Q5_0", "1"], capture_output=True)
     oracle("llama-perplexity", "-m", MODEL.path, *scoring)
-    report = ggrt("quantize", MODEL.path, out, "--size", f"{theirs.stat().st_size}B", *text).out
-    ours, named = divergence(out), divergence(theirs)
-    assert ours == pytest.approx(float(re.search(r"expected KL.*: (.*)", report)[1]), rel=0.25)
-    assert ours < 0.85 * named
+    line = ["quantize", MODEL.path, out, "--size", f"{theirs.stat().st_size}B", *kept]
+    measured, calibrated = figure(ggrt(*line, *text).out, "KL divergence on .* held-out"), divergence(out)
+    assert calibrated == pytest.approx(measured, rel=0.3)
+    expected, plain = figure(ggrt(*line).out, "expected KL"), divergence(out)
+    assert plain == pytest.approx(expected, rel=0.25)
+    assert calibrated < plain < 0.85 * divergence(theirs)
+
+
+def test_held_out_chunks_are_neither_measured_nor_calibrated_on(ggrt, text, out):
+    report = ggrt("quantize", MODEL.path, out, "--bpw", 6, *text[:4], "--chunks", 8)
+    assert "measuring 7 chunks" in report.err and "on 31 held-out tokens" in report.out
+    assert read_gguf(out).metadata["quantize.calibration.chunks"] == 7
+
+
+def test_the_file_is_labelled_by_its_bits_until_it_is_quantized_again(ggrt, text, out, tmp_path):
+    assert ggrt("quantize", MODEL.path, out, "--bpw", 6, *text).out
+    assert f"{round(bits_of(out), 2)}bpw" in ggrt("info", out).out
+    assert ggrt("quantize", "--allow-requantize", out, tmp_path / "again.gguf", "Q8_0").out
+    assert "bpw" not in ggrt("info", tmp_path / "again.gguf").out.replace(str(tmp_path), "")
 
 
 def test_an_interrupted_measuring_resumes_to_the_same_bytes(ggrt, text, out, tmp_path, monkeypatch):
     def interrupting(*arguments, **options):
         backpropagate(*arguments, **options)
-        if next(chunks) == 2:
+        if next(chunks) == 3:  # the other languages come after the first chunk
             raise KeyboardInterrupt
 
     kept, whole = tmp_path / "kept.gguf", tmp_path / "whole.gguf"
     assert ggrt("quantize", MODEL.path, whole, "--bpw", 5.5, *text, "-t", 1).out
-    backpropagate, chunks = measuring.backpropagate, iter(range(5))
+    backpropagate, chunks = measuring.backpropagate, iter(range(6))
     monkeypatch.setattr(measuring, "backpropagate", interrupting)
     line = ["quantize", MODEL.path, out, "--bpw", 5.5, "--measurements", kept]
     assert ggrt(*line, *text).status == 130
     assert "only 2 of its 4 chunks" in ggrt(*line).refusal(1)
     assert "resuming after chunk 2" in ggrt(*line, *text, "--dry-run").err
     assert not out.exists()
-    assert ggrt(*line).out
+    assert ggrt(*line, *text).out
     assert out.read_bytes() == whole.read_bytes()
     assert [kept.read_bytes()] == [path.read_bytes() for path in tmp_path.glob("cache/*/*")]
 
@@ -99,10 +122,12 @@ def test_parquet_gives_the_texts_measurements(ggrt, text, out, tmp_path):
 
 def test_an_imatrix_shares_in_the_importances(ggrt, text, out, tmp_path):
     def errors_in_favoured_columns(*flags):
-        assert ggrt("quantize", MODEL.path, out, "--bpw", 6, "--tensor-type", "up=q4_1", *flags, *text).out
+        assert ggrt("quantize", MODEL.path, out, "--bpw", 6, "--tensor-type", "up=q4_1", *flags, *kept).out
         before, after = (floats(read_gguf(path).tensors["blk.0.ffn_up.weight"]) for path in (MODEL.path, out))
         return np.square(after - before)[:, ::8].sum()
 
+    kept = ["--measurements", tmp_path / "kept.gguf"]
+    assert ggrt("quantize", MODEL.path, out, "--bpw", 6, *kept, *text, "--dry-run").out
     imatrix = imatrix_for(MODEL, tmp_path / "i.gguf")
     assert errors_in_favoured_columns("--imatrix", imatrix) < 0.8 * errors_in_favoured_columns()
 
@@ -122,7 +147,7 @@ def test_flags_pin_matrices_and_quantized_ones_stay(ggrt, text, out, tmp_path):
     source = out.rename(source)
     assert "quantized already" in ggrt("quantize", source, out, "--bpw", 5, *text).refusal(1)
     assert ggrt("quantize", source, out, "--bpw", 5, "--head-bits", 4, "--allow-requantize", *text).out
-    assert types()["output.weight"] in ("Q4_0", "Q4_1", "IQ4_NL")
+    assert types()["output.weight"] in ("Q4_0", "Q4_1", "IQ4_NL", "MXFP4")
 
 
 def test_a_target_out_of_reach_is_refused_with_one_that_works(ggrt, text, out, tmp_path):
@@ -134,10 +159,37 @@ def test_a_target_out_of_reach_is_refused_with_one_that_works(ggrt, text, out, t
     assert math.ceil(100 * bits_of(out)) == round(100 * float(least))
 
 
-def test_a_recurrent_model_is_refused_with_the_reason(ggrt, text, out):
-    model = HybridModel(blocks=1, weight_type=TensorType.F16).path
-    assert "recurrent layers" in ggrt("quantize", model, out, "--bpw", 6, *text).refusal(1)
-    assert ggrt("quantize", model, out, "Q8_0").out and out.exists()
+def test_a_recurrent_model_meets_its_target(ggrt, text, out, tmp_path):
+    model = HybridModel(blocks=2, weight_type=TensorType.F16).path
+    line = ["quantize", model, out, "--bpw", 7, "--measurements", tmp_path / "kept.gguf"]
+    assert ggrt(*line, *text, "--dry-run").out
+    assert 0 < figure(ggrt(*line).out, "expected KL") < 1
+    assert 0.99 * 7 <= bits_of(out) <= 7
+
+
+@pytest.mark.parametrize(
+    ("name", "measure"),
+    [("bert", "cosine distance"), ("cross-encoder", "RMS change"), ("Qwen3-Reranker", "RMS change")],
+)
+def test_an_embedder_loses_about_what_is_reported(ggrt, text, out, tmp_path, name, measure):
+    def loss():
+        before, after = (
+            results(path, [line[:14] for line in LINES], query="the sand") for path in (source, out)
+        )
+        if name == "bert":
+            return 1 - np.vecdot(normalised(before, 2), normalised(after, 2)).mean()
+        if name.startswith("Qwen3"):
+            before, after = (np.log(chances / (1 - chances)) for chances in (before, after))
+        return np.sqrt(np.square(after - before).mean())
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 32}
+    folder, source = write_case(tmp_path, name, sizes | {"num_key_value_heads": 1}), tmp_path / "source.gguf"
+    convert_folder(folder, source, TensorType.F16)
+    line = ["quantize", source, out, "--bpw", 10, "--measurements", tmp_path / "kept.gguf"]
+    measured = figure(ggrt(*line, *text[:2], "-c", 32, "--chunks", 8).out, f"{measure}.* on 5 held-out texts")
+    assert 0.25 < measured / loss() < 4
+    assert 0.4 < figure(ggrt(*line).out, f"expected {measure}") / loss() < 2.5
+    assert 0.98 * 10 <= bits_of(out) <= 10
 
 
 def test_wrong_measurements_are_refused_and_left_alone(ggrt, text, out, tmp_path):
@@ -151,7 +203,7 @@ def test_wrong_measurements_are_refused_and_left_alone(ggrt, text, out, tmp_path
     version, start = b"version\4\0\0\0", read_gguf(kept).tensors["output.weight.rows"].offset
     for damaged, cause in [
         (good[:-100], "--measurements"),
-        (good.replace(version + b"\2", version + b"\3"), "another version"),
+        (good.replace(version + b"\3", version + b"\4"), "another version"),
         (good.replace(b"output.weight.rows", b"output.weight.rots"), "output.weight.rows is missing"),
         (good[:start] + b"\xff" * 4 + good[start + 4 :], "not finite"),
         (MODEL.path.read_bytes(), "holds no measurements"),

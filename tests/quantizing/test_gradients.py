@@ -3,16 +3,20 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from ggrt.embedding.inputs import Framer
 from ggrt.formats.blocks import TensorType
+from ggrt.graph import ops
 from ggrt.graph.graph import LOGITS
-from ggrt.quantizing.gradients import attention, backpropagation, products, recurrent
-from ggrt.quantizing.gradients.backpropagation import Tape, backpropagate, fisher_noise
+from ggrt.quantizing.gradients import attention, backpropagation, products, recurrent, routing
+from ggrt.quantizing.gradients.backpropagation import Tape, backpropagate
 from ggrt.quantizing.gradients.rule import Run
 from ggrt.quantizing.gradients.sensitivity import no_sensitivities
 from ggrt.quantizing.matrices import matrices_of
+from ggrt.quantizing.samples import as_used, embedding_noise, fisher_noise
 from ggrt.quantizing.workers import Workers
 from ggrt.runtime.header import Header
 from tests.convert.quantizing import floats
+from tests.embedding.checkpoints import QUERY, TEXTS, model_path, recorded
 from tests.tiny import oracle
 from tests.tiny.builder import TinyModel
 from tests.tiny.families import TinyLatent, TinyMixture
@@ -92,7 +96,7 @@ def test_the_sums_are_of_each_weights_squared_derivative(name, model, workers, t
     matrix = next(matrix for matrix in matrices_of(header) if matrix.name == name)
     run = Run(TOKENS, 7, workers, no_sensitivities([matrix]))
     backpropagate(header.graph, run, lambda _: seed, tapes=1, folder=tmp_path, on_step=lambda _: None)
-    rows, columns, _ = run.found[matrix]
+    rows, columns, *_ = run.found[matrix]
 
     held = header.holding(matrix.tensors)
     weights = held.file.tensors[name].data.view(np.float32).reshape(matrix.experts, matrix.rows, -1)[-1]
@@ -132,3 +136,56 @@ def test_the_noise_has_the_covariance_of_the_logits_fisher_information():
     p = np.exp(logits) / np.exp(logits).sum()
     noise = fisher_noise(np.tile(logits, (40_000, 1)), np.random.default_rng(0))
     np.testing.assert_allclose(noise.T @ noise / len(noise), np.diag(p) - np.outer(p, p), atol=0.003)
+
+
+@pytest.mark.parametrize("name", ["nomic", "cross-encoder"])
+def test_an_encoder_gives_transformers_results_and_their_derivative(name, workers, tmp_path):
+    def seed(rows):
+        results.append(rows[0] if ranks else rows.mean(axis=0))
+        return (
+            np.ones_like(rows) * direction * (np.arange(len(rows))[:, None] == 0 if ranks else 1 / len(rows))
+        )
+
+    def measure(step):
+        weights[0] += step
+        run = Run(text.tokens, 0, workers, no_sensitivities([matrix]))
+        options = {"first_size": text.first_size, "tapes": 0, "folder": tmp_path, "on_step": lambda _: None}
+        backpropagate(held.graph, run, seed, **options)
+        return run.found[matrix].rows[0, 0]
+
+    model, ranks, results = as_used(Header.read(model_path(name), any_kind=True)).model, "cross" in name, []
+    framer, matrix = Framer(model, 512), next(each for each in matrices_of(model) if each.block == 0)
+    text = framer.pair(QUERY, TEXTS[0], "") if ranks else framer.text(TEXTS[0], "")
+    held, expected = model.holding(matrix.tensors), recorded(name)[0]
+    matrix = next(each for each in matrices_of(held) if each.name == matrix.name)
+    weights = held.file.tensors[matrix.name].data.view(np.float32).reshape(matrix.rows, -1)
+    direction, steps = np.sign(expected).astype(np.float32), 5e-3 * np.eye(matrix.columns, dtype=np.float32)
+    found = measure(0)
+    np.testing.assert_allclose(results[0], expected, atol=2e-3)
+    for step in steps:
+        measure(step)
+    assert found == pytest.approx(np.square(np.diff(np.array(results) @ direction) / 5e-3).sum(), rel=0.1)
+
+
+@pytest.mark.parametrize("mean", [False, True])
+def test_an_embeddings_noise_measures_cosine_distance(mean):
+    random = np.random.default_rng(0)
+    states, change = random.standard_normal((2, 5, 16)) * [[[3]], [[0.01]]]
+    one, other = (rows.mean(axis=0) if mean else rows[0] for rows in (states, states + change))
+    squares = [np.vdot(embedding_noise(states, random, mean=mean), change) ** 2 for _ in range(2000)]
+    cosine = one @ other / np.linalg.norm(one) / np.linalg.norm(other)
+    assert np.mean(squares) / 2 == pytest.approx(1 - cosine, rel=0.1)
+
+
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_the_noise_of_a_router_prices_the_choices_that_an_error_changes(sigmoid):
+    """With a unit gradient that is at right angles to any change of the gains, flips are all the cost."""
+    op, random = ops.Route(2, renormalise=True, sigmoid=sigmoid), np.random.default_rng(0)
+    scores, errors = random.standard_normal((2, 20_000, 8), np.float32)
+    run, errors = Run(TOKENS, 0, None, {}, random), 0.13 * errors
+    (choices, gains), backward = routing.route(op, run, scores)
+    flipped = (np.sort(routing.route(op, run, scores + errors).outputs[0]) != np.sort(choices)).any(axis=1)
+    (noise,) = backward(np.ones_like(gains))
+    assert np.square(np.vecdot(noise, errors)).sum() / 2 == pytest.approx(
+        np.square(gains[flipped, -1]).sum(), rel=0.35
+    )

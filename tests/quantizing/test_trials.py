@@ -1,13 +1,19 @@
+from contextlib import closing
+
 import gguf
 import numpy as np
 import pytest
 
 from ggrt.formats.blocks import TensorType
+from ggrt.graph import ops
 from ggrt.quantizing.encoders import encode
+from ggrt.quantizing.gradients.products import matmul
+from ggrt.quantizing.gradients.rule import Run
 from ggrt.quantizing.gradients.sensitivity import no_sensitivities
 from ggrt.quantizing.importance import UNIFORM
 from ggrt.quantizing.matrices import matrices_of
-from ggrt.quantizing.trials import damage_of
+from ggrt.quantizing.trials import damage_of, left_by_calibration
+from ggrt.quantizing.workers import Workers
 from ggrt.runtime.header import Header
 from tests.convert.quantizing import floats
 from tests.tiny.builder import TinyModel
@@ -29,3 +35,20 @@ def test_a_sample_tells_the_damage_of_the_whole_even_if_one_column_of_one_expert
         expected += np.vdot(whole[expert], errors**2) / 2
     found = damage_of(model.file.path, matrix, [kind, matrix.type], sums[matrix], importance)
     assert found == {kind: pytest.approx(expected, rel=0.15), matrix.type: 0}
+
+
+def test_calibration_is_expected_to_gain_from_main_directions_and_not_from_large_columns():
+    def left(x):
+        with closing(Workers(1)) as workers:
+            run = Run(np.zeros(200, np.int32), 0, workers, no_sensitivities([matrix]))
+            (y,), backward = matmul(ops.MatMul(weight), run, x)
+            backward(random.standard_normal(y.shape, np.float32))
+        return left_by_calibration(run.found[matrix])
+
+    model, random = Header.read(TinyModel().path), np.random.default_rng(0)
+    matrix = next(matrix for matrix in matrices_of(model) if matrix.kind == "ffn_up")
+    weight = next(weight for weight in model.graph.weights if weight.name == matrix.name)
+    x = random.standard_normal((200, matrix.columns), np.float32)
+    assert left(x) > 0.9
+    assert left(x * np.where(np.arange(matrix.columns) == 3, np.float32(1000), 1)) > 0.9
+    assert left(x + 5 * x[:, :2] @ x[:2]) < 0.3

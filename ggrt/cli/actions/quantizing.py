@@ -33,8 +33,9 @@ def _write_summary(quant: Made, dry_run: bool) -> None:
         f"{terminal.size(recipe.size)} ({recipe.size:,} bytes), {recipe.bits_per_weight:.3f} bits a weight, "
         f"from {8 * before.bytes / before.parameters:.3f}\n"
     )
-    if quant.divergence is not None:
-        terminal.write(f"expected KL divergence on the measured text: {quant.divergence:.4f}\n")
+    if loss := quant.loss:
+        measure = f"{loss.name} on {loss.held_out}" if loss.held_out else f"expected {loss.name}, roughly"
+        terminal.write(f"{measure}: {loss.value:.3g}\n")
 
 
 class _MatrixLines:

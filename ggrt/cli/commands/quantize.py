@@ -208,8 +208,8 @@ def _check_flags(goals: list[Goal], request: QuantizeRequest) -> None:
         _refuse_idle(_FOR_QUANTIZING, "a type other than COPY")
     if not has_targets:
         _refuse_idle(_FOR_TARGETS, "--bpw or --size")
-    elif not (request.corpus.paths or request.measurements):
-        raise click.UsageError("there is nothing to measure with; give a text with -f FILE")
+    elif not (request.has_text or request.measurements):
+        raise click.UsageError("there is nothing to measure with; give a text with -f FILE, or --sample-text")
     if not request.corpus.paths:
         _refuse_idle({"parse_special"}, "a text from -f")
     if not request.has_text:

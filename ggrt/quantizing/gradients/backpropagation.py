@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ggrt.graph import ops
-from ggrt.graph.graph import HIDDEN, LOGITS, Graph, Node
+from ggrt.graph.graph import LOGITS, Graph, Node
 from ggrt.graph.values import Value
-from ggrt.quantizing.gradients import attention, products, recurrent, rowwise
-from ggrt.quantizing.gradients.rule import Applied, Array, Run, softmax
+from ggrt.quantizing.gradients import attention, products, recurrent, routing, rowwise
+from ggrt.quantizing.gradients.rule import Applied, Array, Run
 
 RULES: dict[type[ops.Op], Callable[..., Applied]] = {
     ops.Embed: products.embed,
@@ -30,7 +30,7 @@ RULES: dict[type[ops.Op], Callable[..., Applied]] = {
     ops.Activate: rowwise.activate,
     ops.SelectOutputs: rowwise.select_outputs,
     ops.Rope: rowwise.rope,
-    ops.Route: rowwise.route,
+    ops.Route: routing.route,
     ops.Combine: rowwise.combine,
 }
 
@@ -80,7 +80,7 @@ def needs_of(graph: Graph, tokens: int, threads: int) -> Needs:
     tape = tokens * max(map(sum, blocks))
     working = max(
         tape + _TEMPORARIES * tokens * max(map(max, blocks)),
-        _TEMPORARIES * min(tokens, _head_rows(graph)) * max(logits),
+        _TEMPORARIES * _head_rows(graph, tokens) * max(logits),
     )
     # A task holds a tile and its gradient, or a tile of scores, and slices of its operands.
     task = 4 * (3 * products.STRIP * products.STRIDE + tokens * (products.STRIDE + 6 * products.STRIP))
@@ -93,20 +93,23 @@ def backpropagate(
     run: Run,
     seed: Callable[[Array], Array],
     *,
+    first_size: int | None = None,
     tapes: int,
     folder: Path,
     on_step: Callable[[float], None],
 ) -> None:
     """Run one sample forward and backward, adding its squared gradients to `run.found`.
 
-    `seed` turns rows of logits into their gradient, and `on_step` hears of each share of the work.
+    `seed` turns rows of the result into their gradient, and `on_step` hears of each share of the work. In a
+    pair of texts, the first has `first_size` tokens.
 
     The last `tapes` segments keep theirs. The others' inputs wait in `folder`, and they run forward twice.
     """
     *body, head = parts = [graph.part(segments) for segments in graph.inseparable()]
     kept: list[Tape] = []
     offsets: list[int] = []
-    carried: Arrays = {}
+    second = np.arange(len(run.tokens))[:, None] >= (first_size or len(run.tokens))
+    carried: Arrays = dict.fromkeys(graph.inputs, np.minimum(second, graph.token_types - 1))  # their types
     share = 1 / len(parts)
     with tempfile.TemporaryFile(dir=folder) as waiting:
         for index, part in enumerate(body):
@@ -121,13 +124,12 @@ def backpropagate(
             carried = {v: carried[v] for later in parts[index + 1 :] for v in later.inputs if v in carried}
             on_step(share / 4)
 
-        hidden, logits, step = graph.results[HIDDEN], graph.results[LOGITS], _head_rows(graph)
-        gradients = {hidden: np.empty_like(carried[hidden])}
+        (hidden,), (result,) = head.inputs, head.outputs
+        gradients, step = {hidden: np.empty_like(carried[hidden])}, _head_rows(graph, len(carried[hidden]))
         for start in range(0, len(carried[hidden]), step):
-            tape = Tape(head, run, {hidden: carried[hidden][start : start + step]})
-            gradients[hidden][start : start + step] = tape.rewind({logits: seed(tape.outputs[logits])})[
-                hidden
-            ]
+            rows = slice(start, start + step)
+            tape = Tape(head, run, {hidden: carried[hidden][rows]})
+            gradients[hidden][rows] = tape.rewind({result: seed(tape.outputs[result])})[hidden]
             del tape
         on_step(share)
 
@@ -139,21 +141,10 @@ def backpropagate(
             on_step(3 * share / 4)
 
 
-def fisher_noise(logits: Array, random: np.random.Generator) -> Array:
-    """Draw random rows whose covariance is diag(p) - p pᵀ, the Fisher information of logits.
-
-    The gradient of a sampled token's loss has that covariance too, but is nearly zero on most draws.
-    """
-    probabilities = softmax(logits.copy())
-    noise: Array = np.sqrt(probabilities)
-    noise *= 2 * random.integers(0, 2, logits.shape, np.int8) - 1
-    probabilities *= noise.sum(axis=1, keepdims=True)
-    noise -= probabilities
-    return noise
-
-
-def _head_rows(graph: Graph) -> int:
-    return max(1, _LOGITS_AT_ONCE // graph.results[LOGITS].width)
+def _head_rows(graph: Graph, rows: int) -> int:
+    """Return how many rows the head takes at once. Logits are wide, but states are pooled and need all."""
+    logits = graph.results.get(LOGITS)
+    return min(rows, max(1, _LOGITS_AT_ONCE // logits.width)) if logits else rows
 
 
 def _without_cache(nodes: Sequence[Node]) -> list[Node]:

@@ -13,6 +13,7 @@ from ggrt.quantizing.gradients.sensitivity import INPUT_BLOCKS, Sensitivity
 
 # A task makes a strip of the result, and walks along the other axis. Both are whole blocks of any type.
 STRIP, STRIDE = 256, 2048
+_MAIN_DIRECTIONS = 32  # at most, and no more than a sixteenth of the tokens or of the columns
 
 
 def embed(op: ops.Embed, run: Run, named: Array | None = None) -> Applied:
@@ -99,7 +100,7 @@ class _Product:
         weight = self._weight
         result = np.empty((len(self._chosen), weight.columns), np.float32)
 
-        def make_columns(task: _Task) -> tuple[_Task, Sensitivity]:
+        def make_columns(task: _Task) -> tuple[_Task, Array, Array, Array]:
             x = np.ascontiguousarray(self._inputs[task.inputs, task.strip])
             back, by_row, by_column = np.zeros_like(x), np.empty(weight.rows, np.float32), np.zeros_like(x[0])
             for rows in _cuts(weight.rows, STRIDE):
@@ -109,17 +110,21 @@ class _Product:
                 by_row[rows] = np.vecdot(of_weights, of_weights)
                 by_column += np.einsum("rc,rc->c", of_weights, of_weights)
             result[task.pairs, task.strip] = back
-            return task, Sensitivity(by_row, by_column, _rounding(x, back))
+            return task, by_row, by_column, _rounding(x, back)
 
         found = _sensitivity(self._run, weight)
-        for task, strip in self._run.workers.map(make_columns, self._tasks(weight.columns)):
+        for task, by_row, by_column, rounding in self._run.workers.map(
+            make_columns, self._tasks(weight.columns)
+        ):
             if found:
-                found.rows[task.expert] += strip.rows
-                found.columns[task.expert, task.strip] += strip.columns
-                found.rounding[:] += strip.rounding
+                found.rows[task.expert] += by_row
+                found.columns[task.expert, task.strip] += by_column
+                found.rounding[:] += rounding
         self._release()
         if self._sharing > 1:
             result = result.reshape(-1, self._sharing, weight.columns).sum(axis=1)
+        if found:
+            found.diffuse[:] += _diffuse(self._inputs, result)
         return result.reshape(self._shape)
 
     def _tasks(self, length: int) -> Iterator[_Task]:
@@ -156,7 +161,7 @@ def _sensitivity(run: Run, weight: Weight) -> Sensitivity | None:
     # If one matrix holds every head's, they all add to its one sum for each column.
     columns = np.broadcast_to(found.columns, (weight.experts, matrix.columns))
     columns.flags.writeable = True
-    return Sensitivity(*((columns, rows) if turned else (rows, columns)), found.rounding)
+    return Sensitivity(*((columns, rows) if turned else (rows, columns)), found.rounding, found.diffuse)
 
 
 def _rounding(x: Array, gradient: Array) -> Array:
@@ -172,3 +177,17 @@ def _rounding(x: Array, gradient: Array) -> Array:
             errors = np.minimum(blocks, blocks.max(axis=1, keepdims=True) / (12 * 127**2))
             costs[index] = np.vdot(errors, gradient)
     return costs
+
+
+def _diffuse(x: Array, gradient: Array) -> Array:
+    """Sum a sample of a weight's squared gradients with the input's main directions removed, and without.
+
+    Those directions are found by one power iteration from some of the tokens. Each column counts alike, since
+    plain rounding already sees to columns that are merely large.
+    """
+    count = min(_MAIN_DIRECTIONS, min(x.shape) // 16)
+    unit = x / np.sqrt(np.einsum("tc,tc->c", x, x)).clip(min=np.finfo(np.float32).tiny)
+    main = np.linalg.qr(unit @ unit[np.linspace(0, len(x) - 1, count + 1, dtype=int)[1:]].T).Q
+    main = np.linalg.qr(unit @ (unit.T @ main)).Q
+    some = gradient[:, :: -(-gradient.shape[1] // 64)]
+    return np.array([np.square(each.T @ unit).sum() for each in (some - main @ (main.T @ some), some)])

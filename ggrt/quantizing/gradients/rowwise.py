@@ -11,8 +11,6 @@ from ggrt.quantizing.gradients.rule import (
     Run,
     floats_or,
     sigmoid,
-    softmax,
-    through_softmax,
 )
 
 
@@ -124,33 +122,6 @@ def rope(op: ops.Rope, run: Run, x: Array) -> Applied:
         return [rotated.reshape(rows.shape)]
 
     return Applied(rotate(x, sin), lambda gradient: rotate(gradient, -sin))
-
-
-def route(op: ops.Route, run: Run, scores: Array) -> Applied:
-    """Choose the experts. A change of choice has no derivative, so only the gains get a gradient."""
-    probabilities = sigmoid(scores) if op.sigmoid else softmax(scores.copy())
-    keys = _routing_keys(op, probabilities) if op.sorts_probabilities else scores
-    choices = np.argsort(-keys, axis=1, kind="stable")[:, : op.used]
-    chosen = np.take_along_axis(probabilities, choices, axis=1)
-    total = np.maximum(chosen.sum(axis=1, keepdims=True), ops.LEAST_GAINS) if op.renormalise else 1
-
-    def backward(gradient: Array) -> list[Array]:
-        if op.renormalise:
-            gradient = gradient - np.vecdot(gradient, chosen)[:, None] / total * (total > ops.LEAST_GAINS)
-        of_all = np.zeros_like(scores)
-        np.put_along_axis(of_all, choices, op.scale * gradient / total, axis=1)
-        if op.sigmoid:
-            return [of_all * probabilities * (1 - probabilities)]
-        return [through_softmax(probabilities, of_all)]
-
-    return Applied([choices, op.scale * chosen / total], backward)
-
-
-def _routing_keys(op: ops.Route, probabilities: Array) -> Array:
-    grouped = (probabilities + floats_or(op.bias, 0)).reshape(len(probabilities), op.groups, -1)
-    order = np.argsort(-np.sort(grouped)[..., -2:].sum(axis=2), kind="stable")
-    np.put_along_axis(grouped, order[:, op.groups_used :, None], -np.inf, axis=1)
-    return grouped.reshape(probabilities.shape)
 
 
 def combine(op: ops.Combine, run: Run, x: Array, gains: Array) -> Applied:

@@ -23,6 +23,7 @@ class Run(NamedTuple):
     first_output: int
     workers: Workers
     found: Sensitivities  # the backward pass adds to these
+    flips: np.random.Generator | None = None  # draws what changes of experts cost. None is the true gradient.
 
 
 class Applied(NamedTuple):

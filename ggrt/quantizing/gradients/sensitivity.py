@@ -16,6 +16,7 @@ class Sensitivity(NamedTuple):
     rows: NDArray[np.float32]  # (experts, rows)
     columns: NDArray[np.float32]  # (experts, columns)
     rounding: NDArray[np.float32]  # for each of INPUT_BLOCKS: the input's squared gradient times its error
+    diffuse: NDArray[np.float32]  # sensitivity outside the input's main directions, and in all
 
 
 Sensitivities: TypeAlias = dict[Matrix, Sensitivity]
@@ -26,6 +27,8 @@ def no_sensitivities(matrices: Sequence[Matrix]) -> Sensitivities:
         return np.zeros(shape, np.float32)
 
     return {
-        m: Sensitivity(zeros(m.experts, m.rows), zeros(m.experts, m.columns), zeros(len(INPUT_BLOCKS)))
+        m: Sensitivity(
+            zeros(m.experts, m.rows), zeros(m.experts, m.columns), zeros(len(INPUT_BLOCKS)), zeros(2)
+        )
         for m in matrices
     }
