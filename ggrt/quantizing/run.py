@@ -24,7 +24,7 @@ from ggrt.quantizing.mixes import Mix
 from ggrt.quantizing.outputs import Outputs
 from ggrt.quantizing.recipe import Change, Recipe
 from ggrt.quantizing.request import Destination, Goal, QuantizeRequest, Target
-from ggrt.quantizing.samples import MOST_TOKENS, Measured, as_used, spread
+from ggrt.quantizing.samples import MOST_TOKENS, Chunks, Measured, as_used, spread
 from ggrt.quantizing.slabs import Quant
 from ggrt.quantizing.targets import Allowance, candidates_of
 from ggrt.quantizing.trials import Candidates, Trials
@@ -122,7 +122,9 @@ class _Planner:
     def calibration(self) -> Calibration | None:
         """The calibration less any text that is held out. Sampling takes minutes, so ask after refusals."""
         whole = self._sampled
-        return replace(whole, chunks=hold_out(whole.chunks)[0]) if whole and self._judges else whole
+        if not (whole and self._judges):
+            return whole
+        return replace(whole, chunks=[*hold_out(self._text)[0], *whole.chunks[len(self._text) :]])
 
     def named(self, mix: Mix | None) -> Recipe:
         if mix is None:
@@ -159,7 +161,7 @@ class _Planner:
     def judge(self, paths: Mapping[Goal, Path]) -> dict[Goal, Loss]:
         """Measure the loss of the quants that can be read back, if some of the text was held out."""
         files = {goal: path for goal, path in paths.items() if path.is_file()}
-        if not (files and self._sampled and (held_out := hold_out(self._sampled.chunks)[1])):
+        if not (files and self._sampled and (held_out := hold_out(self._text)[1])):
             return {}
         try:
             quants = [Header.read(path, any_kind=True) for path in files.values()]
@@ -174,6 +176,13 @@ class _Planner:
         return planned and planned.sampled(partial(self._listener.on_chunks, "sampling"))
 
     @cached_property
+    def _text(self) -> Chunks:
+        """The chunks to measure and judge by: the user's own, or without any the model's samples."""
+        given = self._copy.calibration
+        calibration = given if given and given.chunks else self._sampled
+        return calibration.chunks if calibration else []
+
+    @cached_property
     def _used(self) -> Measured:
         return as_used(self._model)
 
@@ -185,14 +194,14 @@ class _Planner:
         )
 
     def _measurements(self, workers: Workers) -> Measurements:
-        request, whole, calibration = self._request, self._sampled, self.calibration
-        if not (whole and calibration):
+        request, text = self._request, self._text
+        if not text:
             assert request.measurements
             return read_finished(self._model, self._matrices, request.measurements)
         # Versions 1 and 2 of the measurements held nothing out, and took more.
-        earlier = spread(whole.chunks, request.chunks or max(1, MOST_TOKENS // len(whole.chunks[0])))
+        earlier = spread(text, request.chunks or max(1, MOST_TOKENS // len(text[0])))
         return measure(
-            *(self._used, self._matrices, [self._used.enough(calibration.chunks), earlier]),
+            *(self._used, self._matrices, [self._used.enough(hold_out(text)[0]), earlier]),
             *(request.measurements, workers),
             memory=request.memory,
             on_progress=partial(self._listener.on_chunks, "measuring"),

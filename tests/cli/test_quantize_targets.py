@@ -183,8 +183,8 @@ def test_an_embedder_loses_about_what_is_reported(ggrt, text, out, tmp_path, nam
         return np.sqrt(np.square(after - before).mean())
 
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 32}
-    folder, source = write_case(tmp_path, name, sizes | {"num_key_value_heads": 1}), tmp_path / "source.gguf"
-    convert_folder(folder, source, TensorType.F16)
+    sizes["num_key_value_heads"] = 1 if name.startswith("Qwen3") else 2
+    convert_folder(write_case(tmp_path, name, sizes), source := tmp_path / "source.gguf", TensorType.F16)
     line = ["quantize", source, out, "--bpw", 10, "--measurements", tmp_path / "kept.gguf"]
     measured = figure(ggrt(*line, *text[:2], "-c", 32, "--chunks", 8).out, f"{measure}.* on 5 held-out texts")
     assert 0.25 < measured / loss() < 4
