@@ -48,8 +48,8 @@ def _flip_noise(
 ) -> Array:
     """Draw a gradient for the keys whose square prices an error by the choices that it would change.
 
-    `rivals` are each token's last choice and its runner-up, and `costs` the divergence if they swap. Errors of
-    size s in both swap them with a chance of s / (√π gap), where gap is the mean between them.
+    `rivals` are each token's last choice and its runner-up, and `costs` the divergence if they swap. Errors
+    of size s in both swap them with a chance of s / (√π gap), where gap is the mean between them.
     """
     last, runner_up = np.take_along_axis(keys, rivals, axis=1).T
     scale = (last - runner_up).mean() * _USUAL_ERROR * np.sqrt(np.pi * varied.var(axis=0).mean())
