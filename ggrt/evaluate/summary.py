@@ -44,7 +44,7 @@ def model_type(file: GgufFile) -> str:
 
 
 def quantization(file: GgufFile) -> str:
-    """Name the mix of types that the file says it has, or else its commonest type. A measured mix has its bits."""
+    """Name a measured mix by its bits, and any other as the file does, or else by its commonest type."""
     if file.metadata.get(MIX_KEY) == "measured" and (size := Size.of(file.tensors.values())).parameters:
         return f"{round(8 * size.bytes / size.parameters, 2)}bpw"
     from gguf import LlamaFileType
