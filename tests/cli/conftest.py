@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
+from ggrt.chat import template
 from ggrt.cli import run
 
 
@@ -39,3 +40,13 @@ def ggrt(capfdbinary, monkeypatch):
         return Result(status, out, err.decode())
 
     return call
+
+
+@pytest.fixture(scope="module")
+def one_renderer():
+    """Let a module's chats share the process that renders templates. Starting it is most of a tiny chat."""
+    with pytest.MonkeyPatch.context() as patch, template._start_renderer() as renderer:
+        patch.setattr(template, "_start_renderer", lambda: renderer)
+        patch.setattr(template.ChatTemplate, "close", lambda _: None)
+        yield
+        renderer.kill()

@@ -9,6 +9,8 @@ import pytest
 
 from ggrt.chat import kept
 from ggrt.chat.saved import parse_chat
+from ggrt.cli.actions import speaker
+from ggrt.errors import OutOfMemoryError
 from ggrt.storage import Output, WriteError
 from tests.cli.process import Screen
 from tests.tiny.builder import TinyModel
@@ -26,7 +28,7 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def chat(ggrt):
+def chat(ggrt, one_renderer):
     return lambda lines, *flags: ggrt("chat", *FLAGS, *flags, stdin=lines.replace(";", "\n").encode())
 
 
@@ -183,10 +185,15 @@ def test_flags_for_one_model_stay_with_it(chat):
     assert chat(lines, *MODEL, "-l", "300+99").out == plain + biased
 
 
-def test_after_a_model_that_cannot_load_the_old_one_comes_back(chat):
-    wide = ["-m", TinyModel(head_size=32).path, "-ctk", "q8_0"]  # a type that needs such heads
-    result = chat(f"one;/model {TINY.path};two", *wide)
-    assert (result.raw, result.err.count("error: ")) == (chat("one;two", *wide).raw, 1)
+def test_after_a_model_that_cannot_load_the_old_one_comes_back(chat, monkeypatch):
+    def open_runner(model, settings, real=speaker.open_runner):
+        if model.file.path == OTHER.path:
+            raise OutOfMemoryError("no room")
+        return real(model, settings)
+
+    monkeypatch.setattr(speaker, "open_runner", open_runner)
+    result = chat(f"one;/model {OTHER.path};two", *MODEL)
+    assert (result.raw, result.err.count("error: no room")) == (chat("one;two", *MODEL).raw, 1)
 
 
 def test_chat_continues_a_text_with_no_cnv(chat, ggrt):

@@ -37,7 +37,6 @@ def test_an_unknown_flag_is_refused_by_name(ggrt, name, flag):
         ("main -m a -hf b/c", "-m and -hf"),
         ("main -m a -no-cnv -sys Be", "-sys needs a conversation"),
         ("main -m a -sys b --no-conversation", "-sys needs a conversation"),
-        ("chat -no-cnv", "no flag -no-cnv"),
         ("main -m a -n -3", "'-n'"),
         ("main -m a -c 1.5", "whole number"),
         ("main -m a -b 0", "from 1"),

@@ -34,7 +34,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def chat(ggrt):
+def chat(ggrt, one_renderer):
     def run(lines, *flags):
         """Return the messages that were sent, and stderr."""
         result = ggrt(*CHAT, *flags, stdin=f"{lines};/save .out".replace(";", "\n").encode())
