@@ -5,7 +5,7 @@
 2. Given the unit, each group is rounded at the steps that it can store near a guess, and keeps the best.
 """
 
-from itertools import cycle
+from itertools import cycle, product
 from typing import NamedTuple
 
 import numpy as np
@@ -53,12 +53,9 @@ class CodebookSearch:
     """Fills a block's slots in each lane. `matters` says how much the error of each of `weights` counts."""
 
     def __init__(self, lanes: Lanes, tensor_type: TensorType, slots: Vectors) -> None:
-        self._slots = slots
-        self._lanes, self._emitter, self._format = lanes, lanes.emitter, formats.CODEBOOK_FORMATS[tensor_type]
-        self._octets, self._groups = (
-            Octets(lanes, tensor_type),
-            tensor_type.block_size // self._format.group_size,
-        )
+        self._lanes, self._emitter, self._slots = lanes, lanes.emitter, slots
+        self._format, self._octets = formats.CODEBOOK_FORMATS[tensor_type], Octets(lanes, tensor_type)
+        self._groups = tensor_type.block_size // self._format.group_size
         self._typical_level = float(np.sqrt(np.square(codebook(tensor_type), dtype=float).mean()))
         self._top_level = float(codebook(tensor_type).max())
         shifts_group = self._format.shift_size == self._format.group_size
@@ -66,54 +63,40 @@ class CodebookSearch:
 
     def choose_units(self, weights: Vectors, matters: Vectors) -> None:
         """Choose the unit of a block. Its groups may be in any order."""
-        lanes, format = self._lanes, self._format
+        lanes, size = self._lanes, self._format.group_size
         trials = list(zip(_STEP_TRIALS, cycle(self._shifts)))
         fits, largest, energy = Records(lanes, _Fit, self._groups * len(trials)), lanes.zero(), lanes.zero()
         with self._emitter.loop(0, self._groups) as group:
-            own = [whole.starting(group * format.group_size) for whole in (weights, matters)]
+            own = weights.starting(group * size), matters.starting(group * size)
             (guess, spread), best = self._survey(*own), Best(lanes, _Fit)
             with self._emitter.loop(0, len(trials)) as trial:
                 stretch, shift = lanes.row(trials, trial)
-                fits[group * len(trials) + trial] = fit = self._try(
-                    *own, spread, guess * stretch, guess.like(shift)
-                )
+                fit = self._try(*own, spread, guess * stretch, guess.like(shift))
+                fits[group * len(trials) + trial] = fit
                 best.offer(fit)
             largest.value, energy.value = largest.value.max(best.value.step), energy.value + spread
 
         zero, chosen = self._emitter.full(0), Best(lanes, _Step)
-        chosen.offer(_Step(energy.value, zero, zero))
+        chosen.offer(_Step(energy.value, zero, zero))  # no level is zero, so only this unit can store zeros
+        reaching = largest.value / (self._format.scale * (2 * self._format.multiples[-1] + 1))
         with lanes.each([[each] for each in _UNIT_TRIALS]) as (stretch,):
-            unit = lanes.nonzero_half(
-                largest.value * stretch / (format.scale * (2 * format.multiples[-1] + 1))
-            )
-            total, per_unit = lanes.zero(), inverse(unit)
-            with self._emitter.loop(0, self._groups) as group:
-                least = Variable(self._emitter.full(float("inf")))
-                with self._emitter.loop(group * len(trials), (group + 1) * len(trials)) as number:
-                    fit = fits[number]
-                    multiple = nearest_whole(self._multiple(fit.step, per_unit), format.multiples)
-                    least.value = least.value.min(fit.at(self._step(multiple, unit)))
-                total.value += least.value
-            chosen.offer(_Step(total.value, unit, zero))
+            unit = lanes.nonzero_half(reaching * stretch)
+            chosen.offer(_Step(self._price(fits, unit), unit, zero))
         self._unit = chosen.value.size
         self._slots[formats.STEP_UNIT] = lanes.isa.narrow_half(self._unit).to(I32)
 
     def choose_grid(self, weights: Vectors, matters: Vectors, group: Vec) -> None:
         """Choose among the multiples of the unit for the block's `group`, which begins at `weights`."""
-        unit = self._unit
-        count, (guess, spread) = len(self._format.multiples) // 2, self._survey(weights, matters)
+        unit, multiples, (guess, spread) = self._unit, self._format.multiples, self._survey(weights, matters)
+        count, best = len(multiples) // 2, Best(self._lanes, _Step)
         middle = self._multiple(guess, inverse(unit))
-        lowest = nearest_whole(middle - (count - 1) / 2, range(len(self._format.multiples) - count + 1))
-        best = Best(self._lanes, _Step)
-        with self._lanes.each([(above, shift) for above in range(count) for shift in self._shifts]) as (
-            above,
-            shift,
-        ):
+        lowest = nearest_whole(middle - (count - 1) / 2, range(len(multiples) - count + 1))
+        with self._lanes.each(list(product(range(count), self._shifts))) as (above, shift):
             step = self._step(lowest + above, unit)
             fit = self._try(weights, matters, spread, step, step.like(shift))
             best.offer(_Step(fit.at(step), step, step.like(shift)))
         self._chosen = best.value
-        multiple = nearest_whole(self._multiple(self._chosen.size, inverse(unit)), self._format.multiples)
+        multiple = nearest_whole(self._multiple(self._chosen.size, inverse(unit)), multiples)
         self._slots[group + formats.STEP_MULTIPLES[0]] = as_integers(multiple)
 
     def round(self, weights: Vectors, matters: Vectors, position: Vec, decoded: Vectors) -> None:
@@ -125,6 +108,18 @@ class CodebookSearch:
             self._slots[number * octets.runs + formats.INDICES[run]] = octets.indices[run]
         with self._emitter.loop(0, OCTET) as i:
             decoded[i] = octets.levels[i] * self._chosen.size
+
+    def _price(self, fits: Records[_Fit], unit: Vec) -> Vec:
+        """Return the block's error if each group takes the fit that suffers least from `unit`."""
+        total, per_unit, count = self._lanes.zero(), inverse(unit), len(_STEP_TRIALS)
+        with self._emitter.loop(0, self._groups) as group:
+            least = Variable(self._emitter.full(float("inf")))
+            with self._emitter.loop(group * count, (group + 1) * count) as number:
+                fit = fits[number]
+                multiple = nearest_whole(self._multiple(fit.step, per_unit), self._format.multiples)
+                least.value = least.value.min(fit.at(self._step(multiple, unit)))
+            total.value += least.value
+        return total.value
 
     def _multiple(self, step: Vec, per_unit: Vec) -> Vec:
         return (step * per_unit).fma(0.5 / self._format.scale, -0.5)

@@ -31,10 +31,8 @@ class Fp4Search:
         lanes, size, peak = self._lanes, formats.MXFP4.group_size, self._lanes.zero()
         with self._emitter.loop(0, size) as i:
             peak.value = peak.value.max(magnitude(weights[i]))
-        power, best = (
-            (peak.value.max(_SMALLEST_PEAK).view(I32) & _EXPONENT_BITS).view(F32),
-            Best(lanes, _Step),
-        )
+        power = (peak.value.max(_SMALLEST_PEAK).view(I32) & _EXPONENT_BITS).view(F32)
+        best = Best(lanes, _Step)
         with lanes.each(_STEP_TRIALS) as (factor,):
             step, error = power * factor, lanes.zero()
             per_step = inverse(step)

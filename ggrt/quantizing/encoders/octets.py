@@ -25,7 +25,7 @@ _INDEX_SHIFT = 16  # an entry is a word: its index, above the numbers of its lev
 
 class _Match(NamedTuple):
     error: Vec
-    entry: Vec  # the bits of an int32
+    entry: Vec  # the bits of an int32, since a `Best` holds floats
 
 
 class _Cost(NamedTuple):
@@ -69,7 +69,7 @@ class Octets:
             shift = (given.like(IQ1_SHIFT) if is_free else given) * side
             with self._emitter.loop(0, OCTET) as i:
                 self._targets[i] = weights[i] * per_step - shift
-            self._tabulate(self._targets, self._flips, matters)
+            self._tabulate(0, matters)
             match = self._scan(flipped=False)
             chosen.value = shift.where(match.error < best.value.error, chosen.value)
             best.offer(match)
@@ -101,9 +101,7 @@ class Octets:
         """Return each run's entry. With even signs, exactly one of the runs takes the flip."""
         kinds = [False] if not self._format.even_signs else [True] if self.runs == 1 else [False, True]
         with self._emitter.loop(0, self.runs) as run:
-            self._tabulate(
-                *(each.starting(run * self._length) for each in (self._targets, self._flips, matters))
-            )
+            self._tabulate(run * self._length, matters)
             for number, flipped in enumerate(kinds):
                 at = run * 4 + 2 * number
                 self._matches[at], self._matches[at + 1] = self._scan(flipped=flipped)
@@ -122,19 +120,20 @@ class Octets:
         """Return the bit of the sign that costs least to get wrong."""
         best = Best(self._lanes, _Match)
         with self._emitter.loop(0, OCTET) as i:
-            best.offer(
-                _Match(self._flips[i] * self.levels[i], (self._emitter.full(1, I32) << i.to(I32)).view(F32))
-            )
+            bit = self._emitter.full(1, I32) << i.to(I32)
+            best.offer(_Match(self._flips[i] * self.levels[i], bit.view(F32)))
         return best.value.entry.view(I32)
 
-    def _tabulate(self, targets: Vectors, flips: Vectors, matters: Vectors) -> None:
+    def _tabulate(self, first_weight: Vec | int, matters: Vectors) -> None:
         """Work out the cost of every form of each half of a run, from those of its two quarters."""
         size = self._length // 4
 
         def costs_at(i: Vec) -> list[_Cost]:
-            errors = [(targets[i] - value) * (targets[i] - value) * matters[i] for value in self._values]
+            errors = [
+                (self._targets[i] - value) * (self._targets[i] - value) * matters[i] for value in self._values
+            ]
             return [
-                _Cost(error, flips[i].fma(value, error))
+                _Cost(error, self._flips[i].fma(value, error))
                 for error, value in zip(errors, self._values, strict=True)
             ]
 
@@ -144,10 +143,10 @@ class Octets:
             ]
 
         with self._emitter.loop(0, 2) as half:
-            firsts = quarter(half * (2 * size))
+            firsts = quarter(half * (2 * size) + first_weight)
             for number, cost in enumerate(firsts):
                 self._store(self._quarter, number, len(firsts), cost)
-            seconds = quarter(half * (2 * size) + size)
+            seconds = quarter(half * (2 * size) + first_weight + size)
             with self._emitter.loop(0, len(firsts)) as form:
                 first = _Cost(self._quarter[form], self._quarter[form + len(firsts)])
                 table = self._halves.starting(half * (2 * self._forms) + form * len(seconds))
@@ -187,11 +186,13 @@ class Octets:
         words = (self._numbers << np.arange(self._length) * (_INDEX_SHIFT // self._length)).sum(axis=1)
         following = defaultdict(list)
         for index, ((first, second), word) in enumerate(zip(halves.tolist(), words.tolist(), strict=True)):
+            # The tables are: first half, the same flipped, second half, the same flipped.
             for left, right in [(0, 3), (1, 2)] if flipped else [(0, 2)]:
                 following[left * forms + first].append((right * forms + second, index << _INDEX_SHIFT | word))
         rows, entries = [], []
         for first, found in following.items():
             for start in range(0, len(found), width):
+                # A short row is filled by repeating it.
                 places, row_entries = zip(*(found[start : start + width] * width)[:width], strict=True)
                 rows.append([first, *places])
                 entries += row_entries
