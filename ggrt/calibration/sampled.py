@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ggrt.calibration.prompts import OPENINGS, QUESTIONS
 from ggrt.chat.template import ChatTemplate, Message, has_template
-from ggrt.errors import InputError, OutOfMemoryError, larger, use
+from ggrt.errors import InputError, ModelError, larger
 from ggrt.generate.loop import Loop
 from ggrt.generate.request import Request
 from ggrt.generate.text import encode_prompt
@@ -41,6 +41,10 @@ _PARALLEL = 32, 16, 8, 4, 2, 1
 _log = logging.getLogger("ggrt")
 
 
+class CannotSampleError(InputError):
+    """The model, its memory or the context rules out sampling."""
+
+
 class _Prompt(NamedTuple):
     tokens: list[int]
     tokenizer: Tokenizer  # which knows where a reply ends
@@ -59,9 +63,13 @@ def sample_texts(
     Documents alternate with chats, if the model has a template. Each text's seed is its index.
     """
     if not model.writes_text:
-        raise InputError(f"{model.path} does not write text, so it can sample none", "give a text with -f")
+        raise CannotSampleError(
+            f"{model.path} does not write text, so it can sample none", "give a text with -f"
+        )
     if not (usable := [each for each in _prompts(model) if len(each.tokens) < context]):
-        raise InputError(f"no prompt leaves room to sample in a context of {context}", larger("context"))
+        raise CannotSampleError(
+            f"no prompt leaves room to sample in a context of {context}", larger("context")
+        )
     subject = json.dumps([VERSION, model.digest, context, [each.tokens for each in usable]])
     path = cache_folder("samples") / f"{hashlib.sha256(subject.encode()).hexdigest()[:16]}.json"
     texts = _read(path, context, model.vocabulary_size)
@@ -80,14 +88,21 @@ def _prompts(model: Header) -> list[_Prompt]:
     documents = [_Prompt(encode_prompt(tokenizer, [(text, False)]), tokenizer, False) for text in OPENINGS]
     if not has_template(model.metadata):
         return documents
+    try:
+        return list(itertools.chain.from_iterable(zip(documents, _chats(model), strict=True)))
+    except ModelError as error:
+        _log.warning("%s, so no chats are sampled", error.cause)
+        return documents
+
+
+def _chats(model: Header) -> list[_Prompt]:
     with ChatTemplate(model.metadata) as template:
-        replying = template.reply_tokenizer(tokenizer)
+        replying = template.reply_tokenizer(model.tokenizer)
         laid_out = (
             template.render([Message("user", text)], replying, reasoning=index % 2 == 1, as_data=True)
             for index, text in enumerate(QUESTIONS)
         )
-        chats = [_Prompt(encode_prompt(replying, parts), replying, True) for parts in laid_out]
-    return list(itertools.chain.from_iterable(zip(documents, chats, strict=True)))
+        return [_Prompt(encode_prompt(replying, parts), replying, True) for parts in laid_out]
 
 
 def _read(path: Path, context: int, vocabulary: int) -> dict[int, list[int]]:
@@ -110,7 +125,7 @@ def _sample(
     on_progress: Callable[[Progress], None],
 ) -> Iterator[tuple[int, list[int]]]:
     """Yield each text as it is finished, after its index."""
-    settings = replace(settings, mmap=settings.memory is None)  # a limit must count the weights
+    settings = replace(settings, mmap=False)  # every token reads all weights, so they must stay in memory
     with open_fitted(model, _work(model, settings, context, len(prompts)), settings) as (_, runner):
         loop, start = Loop(runner, most_running=runner.plan.work.parallel), time.perf_counter()
         unfinished = {}
@@ -139,5 +154,5 @@ def _work(model: Header, settings: Settings, context: int, count: int) -> Work:
         work = work_of(settings, context, parallel=min(parallel, count))
         if not fit([model.graph], machine, work).overfull:
             return work
-    more = use("give more", memory=None) if machine.limit else "free some memory"
-    raise OutOfMemoryError("sampling needs the whole model in memory", more, "give a text with -f instead")
+    more = larger("memory") if machine.limit else "free some"
+    raise CannotSampleError("there is no memory for the whole model, which sampling a text needs", more)

@@ -1,6 +1,7 @@
 """The text that a model's rounding is calibrated on, and the plan for running the model over it."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +10,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ggrt.calibration.sampled import USUAL_SAMPLES, sample_texts
+from ggrt.calibration.sampled import USUAL_SAMPLES, CannotSampleError, sample_texts
+from ggrt.errors import Notice
 from ggrt.evaluate.texts import bos_of, tokens_of
 from ggrt.evaluate.windows import Windows
 from ggrt.formats.imatrix import base_name
@@ -26,7 +28,8 @@ from ggrt.scheduler.work import check_positions
 KEY_PREFIX = "quantize.calibration."
 METHOD = "second moments"
 SAMPLED = "sampled by the model"  # in place of a dataset's name
-USUAL_TOKENS = 65_536  # at most, of a text
+USUAL_TOKENS = 32_768  # at most, of a text
+_FEWEST_SAMPLES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,7 @@ class Calibration:
     settings: Settings
     stages: Stages
     unsampled: int = 0  # texts that the model has yet to sample
+    insists: bool = False  # whether the run is refused if the model cannot
 
     @classmethod
     def of(cls, model: Header, matrices: Sequence[Matrix], request: QuantizeRequest) -> Self:
@@ -45,21 +49,29 @@ class Calibration:
         context = request.context or model.hyperparameters.trained_context
         check_positions(model.graph, context)
         chunks = _chunks_of(model, request, context) if request.corpus.names else []
-        datasets, samples = [base_name(name) for name in request.corpus.names], 0
-        if request.sample_text:
+        datasets = [base_name(name) for name in request.corpus.names]
+        if samples := _samples_for(model, request, len(chunks)):
             datasets.append(SAMPLED)
-            samples = USUAL_SAMPLES if request.chunks in (None, ALL_CHUNKS) else request.chunks
         else:
             context = len(chunks[0])
         model.note_context(context)
         stages = plan_stages(model.graph, matrices, context, settings, thread_count(request.threads))
-        return cls(model, chunks, datasets, settings, stages, samples)
+        return cls(model, chunks, datasets, settings, stages, samples, insists=bool(request.sample_text))
 
     def sampled(self, on_progress: Callable[[Progress], None] = ignore) -> Self:
         """Return the calibration with the texts that the model is to sample among its chunks."""
         if not self.unsampled:
             return self
-        texts = sample_texts(self.model, self.settings, self.stages.work.context, self.unsampled, on_progress)
+        try:
+            texts = sample_texts(
+                self.model, self.settings, self.stages.work.context, self.unsampled, on_progress
+            )
+        except CannotSampleError as error:
+            if self.insists:
+                raise
+            cause = f"{error.cause}, so only the given text is used, and other kinds of text will gain little"
+            logging.getLogger("ggrt").warning(Notice(cause, *error.remedies, "give a text of many kinds"))
+            return replace(self, datasets=self.datasets[:-1], unsampled=0)
         return replace(self, chunks=[*self.chunks, *texts], unsampled=0)
 
     @property
@@ -78,6 +90,17 @@ class Calibration:
             "chunks": len(self.chunks),
         }
         return {KEY_PREFIX + key: value for key, value in keys.items()}
+
+
+def _samples_for(model: Header, request: QuantizeRequest, chunks: int) -> int:
+    """Count the texts that the model is to sample.
+
+    Rounding that is fitted to one kind of text can harm other kinds, so by default they join any corpus.
+    """
+    share = max(_FEWEST_SAMPLES, chunks // 2)
+    if request.sample_text:
+        return max(USUAL_SAMPLES, share) if request.chunks in (None, ALL_CHUNKS) else request.chunks
+    return share if request.sample_text is None and model.writes_text else 0
 
 
 def _chunks_of(model: Header, request: QuantizeRequest, context: int) -> list[NDArray[np.int32]]:

@@ -76,7 +76,7 @@ class QuantizeRequest:
     split_size: int | None = None
     # The text, and how the model runs over it
     corpus: Corpus = field(default_factory=Corpus)
-    sample_text: bool = False  # whether the model samples text of its own, too
+    sample_text: bool | None = None  # whether the model adds text of its own; None for some, beside a corpus
     context: int = 512
     chunks: int | None = None
     parse_special: bool = False
@@ -88,7 +88,7 @@ class QuantizeRequest:
 
     @property
     def has_text(self) -> bool:
-        return self.sample_text or bool(self.corpus.names)
+        return bool(self.sample_text or self.corpus.names)
 
     @property
     def split(self) -> Split:

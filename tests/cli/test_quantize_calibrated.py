@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from ggrt import Embedder
 from ggrt.calibration import sampled
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf
@@ -28,7 +29,7 @@ TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}[as
 def text(tmp_path):
     words = np.random.default_rng(0).choice(TEXT.split(), 1500)
     (tmp_path / "private.txt").write_text(" ".join(words))
-    return ["-f", tmp_path / "private.txt", "-c", 64, "-t", 1]
+    return ["-f", tmp_path / "private.txt", "-c", 64, "-t", 1, "--no-sample-text"]
 
 
 @pytest.fixture
@@ -80,7 +81,7 @@ def test_a_text_lowers_the_divergence_and_is_recorded(ggrt, text, out, runs, tmp
         return float(re.search(r"Mean +KLD: +(\S+)", report)[1])
 
     dense, base, plain = TinyModel(), ["--kl-divergence-base", tmp_path / "base"], tmp_path / "plain.gguf"
-    assert ggrt("perplexity", "-m", dense.path, *text, *base).out
+    assert ggrt("perplexity", "-m", dense.path, *text[:-1], *base).out
     assert ggrt("quantize", dense.path, plain, "Q4_0").out
     result = ggrt("quantize", dense.path, out, "Q4_0", *text, "--chunks", 20)
     assert "ETA" in result.err
@@ -98,7 +99,7 @@ def test_neither_threads_nor_memory_change_a_byte(ggrt, text, out, unbroken, run
     monkeypatch.setattr(
         stages.Stages, "rounds", lambda self, inputs: rounds(self._replace(room=200_000), inputs)
     )
-    assert ggrt("quantize", MODEL.path, out, "Q4_0", *text[:-1], 2).out
+    assert ggrt("quantize", MODEL.path, out, "Q4_0", *text[:4], "-t", 2, "--no-sample-text").out
     assert runs.count(1) > 2
     assert out.read_bytes() == unbroken
 
@@ -207,6 +208,35 @@ def test_sampled_text_is_seeded_kept_and_joins_a_file(ggrt, text, out, tmp_path,
     keys = read_gguf(out).metadata
     assert keys["quantize.calibration.datasets"] == ["private.txt", "sampled by the model"]
     assert keys["quantize.calibration.chunks"] == 8
+
+
+def test_a_text_gets_sampled_ones_beside_it_unless_there_is_no_room(ggrt, text, out, unbroken, monkeypatch):
+    monkeypatch.setattr(sampled, "cache_folder", lambda _: out.parent / "samples")
+    with monkeypatch.context() as patch:
+        patch.setattr(sampled, "_PARALLEL", [])
+        assert "no memory" in ggrt("quantize", MODEL.path, out, "Q4_0", *text[:-1], "--sample-text").refusal(
+            1
+        )
+        assert "only the given text" in ggrt("quantize", MODEL.path, out, "Q4_0", *text[:-1]).err
+    assert out.read_bytes() == unbroken
+    assert ggrt("quantize", MODEL.path, out, "Q4_0", *text[:-1], "--chunks", 2).out
+    assert read_gguf(out).metadata["quantize.calibration.chunks"] == 2 + 16
+
+
+def test_an_encoder_is_calibrated_on_framed_chunks(ggrt, text, out, tmp_path):
+    def error(*flags):
+        assert ggrt("quantize", ENCODER.path, out, "Q4_0", *flags).out
+        return np.square(embeddings(out) - embeddings(ENCODER.path)).sum()
+
+    def embeddings(path):
+        with Embedder(path, threads=1) as embedder:
+            return embedder.embed([" ".join(words[start : start + 8]) for start in range(0, 200, 8)])
+
+    words = text[1].read_text().split()
+    assert error(*text[:-1]) < 0.5 * error()
+    assert "does not write text" in ggrt(
+        "quantize", ENCODER.path, out, "Q4_0", "--sample-text", "-c", 32
+    ).refusal(1)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The order of a calibrated run: for each block, collect its moments, round its matrices, and save."""
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,6 +10,7 @@ from ggrt.jobs.resuming import Progress
 from ggrt.quantizing.calibration import Calibration
 from ggrt.quantizing.matrices import check_finite
 from ggrt.quantizing.moments.checkpoint import Checkpoint
+from ggrt.quantizing.moments.clock import Clock
 from ggrt.quantizing.moments.collecting import Collector
 from ggrt.quantizing.moments.inputs import Input, Readers
 from ggrt.quantizing.moments.stages import Stage, with_priors
@@ -78,21 +78,24 @@ class _Run:
         writer.write_headers()
         writer.restore(checkpoint.finished)
         if not first:
-            matrices = {matrix for stage in self._stages for own in stage.readers.values() for matrix in own}
-            calibrated = {tensor.name for matrix in matrices for tensor in matrix.tensors}
-            for tensor in calibration.model.file.tensors.values():
-                for _ in () if tensor.name in calibrated else writer.write(writer.slabs_of(tensor)):
-                    pass
-        clock = _Clock(
-            [self._work_of(stage) for stage in self._stages], first, len(calibration.chunks), on_time
-        )
+            self._write_the_rest()
+        work = [self._work_of(stage) for stage in self._stages]
+        clock = Clock(work, first, len(calibration.chunks), on_time)
         for done, stage in enumerate(self._stages[first:], first + 1):
             for inputs in calibration.stages.rounds(stage.readers):
                 self._round(stage, inputs, clock)
             states = calibration.stages.carried_after(done)
             checkpoint.save(writer.finished, [self._collector.paths[value] for value in states])
 
-    def _round(self, stage: Stage, inputs: Sequence[Input], clock: "_Clock") -> None:
+    def _write_the_rest(self) -> None:
+        """Write the tensors that get no moments: those that are copied, tables, and blocks that never run."""
+        matrices = {matrix for stage in self._stages for own in stage.readers.values() for matrix in own}
+        calibrated = {tensor.name for matrix in matrices for tensor in matrix.tensors}
+        rest = (each for each in self._calibration.model.file.tensors.values() if each.name not in calibrated)
+        for _ in self._writer.write(slab for tensor in rest for slab in self._writer.slabs_of(tensor)):
+            pass
+
+    def _round(self, stage: Stage, inputs: Sequence[Input], clock: Clock) -> None:
         cost = _token_cost(stage)
         sums = self._collector.collect(stage, with_priors(inputs), lambda n: clock.count("running", n * cost))
         slabs = (
@@ -107,17 +110,16 @@ class _Run:
     def _factored(self, sums: Sums, inputs: Sequence[Input], readers: Readers) -> Iterator[Factored]:
         """Factor the inputs' moments on the workers, a few ahead of the reader, and let go of the sums."""
         model = self._calibration.model
-        if faulty := [
-            readers[each][0].name for each in readers if each in inputs and not sums.is_finite(each)
-        ]:
+        if faulty := [each for each in readers if each in sums.tokens and not sums.is_finite(each)]:
             check_finite(model.file)
             raise ModelError(
-                f"{model.path}: on the calibration text, the input of {faulty[0]} is not finite",
+                f"{model.path}: on this text, the input of {readers[faulty[0]][0].name} is not finite",
                 "convert the model again, as bf16 or f32 if it overflows in f16",
             )
-        priors = {
-            prior: sums.whole(prior) / sums.tokens[prior] for prior in {e.prior for e in inputs} if prior
-        }
+        pooled = {each.prior for each in inputs if each.prior}
+        priors = {prior: sums.whole(prior) / sums.tokens[prior] for prior in pooled}
+        for prior in pooled.difference(inputs):
+            sums.drop(prior)
 
         def factor(each: Input) -> Factored:
             factored = factor_moments(sums.whole(each), sums.tokens[each], each.prior and priors[each.prior])
@@ -151,27 +153,5 @@ def _token_cost(stage: Stage) -> int:
     """Estimate the operations that a token takes in a stage's products and in their moments."""
     products = [node for node in stage.graph.nodes if isinstance(node.op, PRODUCTS)]
     multiplied = sum(2 * node.op.weights[0].columns * node.outputs[0].width for node in products)
-    return multiplied + sum(
-        width * columns for _, width, columns in {(e.value, e.value.width, e.columns) for e in stage.readers}
-    )
-
-
-class _Clock:
-    """Tells how much is done and the time left. Running and rounding are each timed at their own pace."""
-
-    def __init__(
-        self, stages: Sequence[Counter[str]], first: int, chunks: int, on_time: Callable[[Progress], None]
-    ) -> None:
-        self._total, self._left = sum(stages, Counter[str]()), sum(stages[first:], Counter[str]())
-        self._done, self._seconds = Counter[str](), dict.fromkeys(self._total, 0.0)
-        self._chunks, self._on_time, self._last = chunks, on_time, time.perf_counter()
-
-    def count(self, kind: str, amount: int) -> None:
-        if amount:
-            start, self._last = self._last, time.perf_counter()
-            self._seconds[kind] += self._last - start
-            self._done[kind] += amount
-            self._left[kind] -= amount
-            seconds = sum(self._left[each] * self._seconds[each] / done for each, done in self._done.items())
-            share = sum(self._left[each] / total for each, total in self._total.items()) / len(self._total)
-            self._on_time(Progress((1 - share) * self._chunks, self._chunks, seconds))
+    squared = {each.value: each.value.width * each.columns for each in stage.readers}
+    return multiplied + sum(squared.values())

@@ -10,7 +10,7 @@ from ggrt.graph.values import Value
 from ggrt.quantizing.matrices import Matrix
 from ggrt.quantizing.moments.inputs import Input, Readers, readers_of, tapped
 from ggrt.quantizing.moments.sums import TILE
-from ggrt.quantizing.rounding import calibrated_slab_rows
+from ggrt.quantizing.rounding import calibrated_slab_rows, factoring_bytes
 from ggrt.runtime.devices import warn_once
 from ggrt.runtime.machine import survey
 from ggrt.runtime.refusal import DoesNotFitError
@@ -22,7 +22,6 @@ from ggrt.scheduler.plan import Plan, Planner
 from ggrt.scheduler.work import Want, Work
 
 BATCH_TOKENS = 2048  # that are summed at once. The moments' last bits depend on it, so no flag may set it.
-_FACTORING_COPIES = 2  # of an input's moments, that factoring them takes
 _SLAB_COPIES = 6  # of a slab in f32, that a thread takes to round it, with the results that wait
 
 
@@ -100,7 +99,7 @@ def plan_stages(
 
 def _bytes_of(inputs: Sequence[Input], threads: int) -> int:
     """Return the most memory that a round takes. Its widest inputs are its last."""
-    factoring = _FACTORING_COPIES * sum(each.moments_bytes for each in inputs[-threads:])
+    factoring = sum(factoring_bytes(each.columns) for each in inputs[-threads:])
     return factoring + sum(each.moments_bytes for each in with_priors(inputs))
 
 
