@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ggrt import Embedder
 from ggrt.calibration import sampled
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf
@@ -18,6 +17,7 @@ from ggrt.quantizing.moments import stages
 from ggrt.quantizing.moments.checkpoint import Checkpoint
 from ggrt.quantizing.moments.collecting import Collector
 from ggrt.runtime.header import Header
+from tests.embedding.checkpoints import model_path
 from tests.tiny.builder import TinyModel
 from tests.tiny.oracle import TEXT
 
@@ -223,20 +223,11 @@ def test_a_text_gets_sampled_ones_beside_it_unless_there_is_no_room(ggrt, text, 
     assert read_gguf(out).metadata["quantize.calibration.chunks"] == 2 + 16
 
 
-def test_an_encoder_is_calibrated_on_framed_chunks(ggrt, text, out, tmp_path):
-    def error(*flags):
-        assert ggrt("quantize", ENCODER.path, out, "Q4_0", *flags).out
-        return np.square(embeddings(out) - embeddings(ENCODER.path)).sum()
-
-    def embeddings(path):
-        with Embedder(path, threads=1) as embedder:
-            return embedder.embed([" ".join(words[start : start + 8]) for start in range(0, 200, 8)])
-
-    words = text[1].read_text().split()
-    assert error(*text[:-1]) < 0.5 * error()
-    assert "does not write text" in ggrt(
-        "quantize", ENCODER.path, out, "Q4_0", "--sample-text", "-c", 32
-    ).refusal(1)
+def test_an_encoder_needs_a_text(ggrt, text, out):
+    assert "sampl" not in ggrt("quantize", model_path("bert"), out, "Q4_0", *text[:-1]).err
+    assert read_gguf(out).metadata["quantize.calibration.datasets"] == ["private.txt"]
+    refusal = ggrt("quantize", model_path("bert"), out, "Q4_0", "--sample-text", "-c", 32).refusal(1)
+    assert "does not write text" in refusal
 
 
 @pytest.mark.parametrize(

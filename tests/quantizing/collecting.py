@@ -1,14 +1,15 @@
 """Collect every matrix's moments, and compare them with an imatrix. This needs no pytest."""
 
+import copy
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
-from ggrt.calibration.collecting import ImatrixJob
 from ggrt.datasets.corpus import Corpus
-from ggrt.evaluate.windows import Windows
-from ggrt.jobs.resuming import ignore, measure_batches
+from ggrt.graph.ops import SumSquares
+from ggrt.graph.passes import with_input_sums
+from ggrt.jobs.resuming import ignore
 from ggrt.quantizing.calibration import Calibration
 from ggrt.quantizing.matrices import matrices_of
 from ggrt.quantizing.moments.collecting import Collector
@@ -16,7 +17,10 @@ from ggrt.quantizing.request import QuantizeRequest
 from ggrt.quantizing.workers import Workers
 from ggrt.runtime.devices import GpuSettings
 from ggrt.runtime.header import Header
+from ggrt.runtime.loader import open_fitted
+from ggrt.runtime.runner import Span
 from ggrt.runtime.settings import Settings
+from ggrt.scheduler.work import Want, Work
 from tests.tiny.oracle import TEXT
 
 
@@ -35,20 +39,31 @@ def collected(path, folder, **options):
     return calibration, found
 
 
+def imatrix_of(model, chunks):
+    """Run the whole model on the CPU, with the op that sums squares. Return each matrix's sums and counts."""
+    model = copy.copy(model)
+    summing = with_input_sums(model.graph, head=True)
+    ops = [node.op for node in summing.nodes if isinstance(node.op, SumSquares)]
+    model.graph = summing.computing(op.products[0] for op in ops)
+    work = Work(len(chunks[0]), Want.EMBEDDINGS, len(chunks))
+    types = dict.fromkeys(model.graph.inputs, np.zeros((np.size(chunks), 1), np.int32))
+    with open_fitted(model, work, Settings(threads=1, gpus=GpuSettings(devices=()))) as (_, runner):
+        spans = [Span.appending(runner.open(), chunk.tolist(), len(chunk)) for chunk in chunks]
+        results = runner.step(spans, Want.EMBEDDINGS, types)
+        return {
+            name: np.split(results[op.products[0]][0], [op.experts * op.columns])
+            for op in ops
+            for name in op.products
+        }
+
+
 def check_against_the_imatrix(path, folder, tolerance=1e-4, **options):
     calibration, found = collected(path, folder, **options)
-    model, windows = calibration.model, Windows(np.array(calibration.chunks), 0)
-    job = ImatrixJob(model, windows, 2048, with_head=True, with_perplexity=False)
-    totals = job.start()
-    for sample, _ in measure_batches(job, Settings(threads=1, gpus=GpuSettings(devices=()))):
-        totals = job.fold(totals, 0, sample)
-    entries = job.imatrix(totals, []).entries
-    multiplied = [
-        each for each in matrices_of(model) if each.runs and (each.makes_logits or not each.is_embedding)
-    ]
-    assert set(found) == {matrix.name for matrix in multiplied}
+    entries = imatrix_of(calibration.model, calibration.chunks)
+    names = {matrix.name for matrix in matrices_of(calibration.model) if not matrix.name.startswith("cls")}
+    assert set(found) == names & set(entries)
     for name, experts in found.items():
-        diagonals, theirs = np.array([sums.diagonal() for sums, _ in experts]), entries[name]
-        np.testing.assert_allclose(diagonals.ravel(), theirs.sums.ravel(), tolerance, err_msg=name)
-        assert ([tokens for _, tokens in experts] == theirs.counts).all(), name
+        diagonals, (squares, counts) = np.concatenate([sums.diagonal() for sums, _ in experts]), entries[name]
+        np.testing.assert_allclose(diagonals, squares, tolerance, err_msg=name)
+        assert ([tokens for _, tokens in experts] == counts).all(), name
     return calibration

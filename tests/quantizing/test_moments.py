@@ -9,6 +9,7 @@ from ggrt.graph.values import Rows, Value
 from ggrt.quantizing.moments import sums
 from ggrt.quantizing.moments.inputs import Input
 from ggrt.quantizing.workers import Workers
+from tests.embedding.checkpoints import model_path
 from tests.quantizing.collecting import check_against_the_imatrix, collected
 from tests.tiny.oracle import MODELS
 
@@ -32,6 +33,13 @@ def test_the_diagonals_are_the_imatrix_of_the_whole_model(name, tmp_path):
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in FAMILIES])
 def test_so_are_those_of_every_other_family(name, tmp_path):
     check_against_the_imatrix(MODELS[name].path, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["cross-encoder", "nomic"])
+def test_an_encoder_runs_on_framed_chunks(name, tmp_path):
+    calibration = check_against_the_imatrix(model_path(name), tmp_path)
+    tokenizer = calibration.model.tokenizer
+    assert {(chunk[0], chunk[-1]) for chunk in calibration.chunks} == {(tokenizer.bos, tokenizer.eos)}
 
 
 def test_the_first_moments_are_those_of_the_normed_embeddings(tmp_path):
