@@ -1,5 +1,6 @@
 """The moments that are collected a block at a time, against runs of the whole model and plain NumPy."""
 
+import os
 from contextlib import closing
 
 import numpy as np
@@ -24,14 +25,8 @@ FAMILIES = [
 ]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", MODELS if os.environ.get("GGRT_TEST_EXHAUSTIVE") else FAMILIES)
 def test_the_diagonals_are_the_imatrix_of_the_whole_model(name, tmp_path):
-    check_against_the_imatrix(MODELS[name].path, tmp_path)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in FAMILIES])
-def test_so_are_those_of_every_other_family(name, tmp_path):
     check_against_the_imatrix(MODELS[name].path, tmp_path)
 
 
