@@ -33,7 +33,6 @@ from ggrt.storage import cache_folder, write_cached
 from ggrt.tokenizer import Tokenizer
 
 VERSION = 1  # of the file, and of all that decides its tokens besides the model and the prompts
-USUAL_SAMPLES = len(OPENINGS) + len(QUESTIONS)
 # Close to the model's own distribution, whose variety is the point. Only the tail that derails it is cut.
 _SAMPLING = Sampling(temperature=1.0, top_k=0, top_p=1.0, min_p=0.02)
 _PARALLEL = 32, 16, 8, 4, 2, 1
@@ -55,7 +54,7 @@ def sample_texts(
     model: Header,
     settings: Settings,
     context: int,
-    count: int = USUAL_SAMPLES,
+    count: int,
     on_progress: Callable[[Progress], None] = ignore,
 ) -> list[NDArray[np.int32]]:
     """Return `count` texts of up to `context` tokens, each with its prompt.

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ggrt.calibration.sampled import USUAL_SAMPLES, CannotSampleError, sample_texts
+from ggrt.calibration.sampled import CannotSampleError, sample_texts
 from ggrt.errors import Notice
 from ggrt.evaluate.texts import bos_of, tokens_of
 from ggrt.evaluate.windows import Windows
@@ -29,7 +29,9 @@ KEY_PREFIX = "quantize.calibration."
 METHOD = "second moments"
 SAMPLED = "sampled by the model"  # in place of a dataset's name
 USUAL_TOKENS = 32_768  # at most, of a text
+USUAL_SAMPLES = 64  # without one
 _FEWEST_SAMPLES = 16
+_SAMPLES_PER_CHUNK = 0.6  # Many replies end early, so this gives about half as many tokens as the text has.
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,10 +99,10 @@ def _samples_for(model: Header, request: QuantizeRequest, chunks: int) -> int:
 
     Rounding that is fitted to one kind of text can harm other kinds, so by default they join any corpus.
     """
-    share = max(_FEWEST_SAMPLES, chunks // 2)
-    if request.sample_text:
-        return max(USUAL_SAMPLES, share) if request.chunks in (None, ALL_CHUNKS) else request.chunks
-    return share if request.sample_text is None and model.writes_text else 0
+    if not chunks:
+        return USUAL_SAMPLES if request.chunks in (None, ALL_CHUNKS) else request.chunks
+    wanted = model.writes_text if request.sample_text is None else request.sample_text
+    return max(_FEWEST_SAMPLES, round(_SAMPLES_PER_CHUNK * chunks)) if wanted else 0
 
 
 def _chunks_of(model: Header, request: QuantizeRequest, context: int) -> list[NDArray[np.int32]]:

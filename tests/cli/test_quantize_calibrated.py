@@ -97,7 +97,7 @@ def test_a_text_lowers_the_divergence_and_is_recorded(ggrt, text, out, runs, tmp
 def test_neither_threads_nor_memory_change_a_byte(ggrt, text, out, unbroken, runs, monkeypatch):
     rounds = stages.Stages.rounds
     monkeypatch.setattr(
-        stages.Stages, "rounds", lambda self, inputs: rounds(self._replace(room=200_000), inputs)
+        stages.Stages, "rounds", lambda self, inputs: rounds(self._replace(room=100_000), inputs)
     )
     assert ggrt("quantize", MODEL.path, out, "Q4_0", *text[:4], "-t", 2, "--no-sample-text").out
     assert runs.count(1) > 2
@@ -207,7 +207,7 @@ def test_sampled_text_is_seeded_kept_and_joins_a_file(ggrt, text, out, tmp_path,
     made(*text[:2])
     keys = read_gguf(out).metadata
     assert keys["quantize.calibration.datasets"] == ["private.txt", "sampled by the model"]
-    assert keys["quantize.calibration.chunks"] == 8
+    assert keys["quantize.calibration.chunks"] == 4 + 16
 
 
 def test_a_text_gets_sampled_ones_beside_it_unless_there_is_no_room(ggrt, text, out, unbroken, monkeypatch):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ggrt.errors import OutOfMemoryError, smaller
@@ -35,7 +36,8 @@ class Stage(NamedTuple):
 
 class Stages(NamedTuple):
     stages: list[Stage]
-    room: int  # bytes, for moments and for factoring them
+    room: int  # bytes for moments, while a block runs
+    freed: int  # more bytes for factoring them, once it has run
     threads: int
 
     @property
@@ -46,7 +48,7 @@ class Stages(NamedTuple):
         """Group a stage's inputs, the narrowest first. Each further group takes another run of the block."""
         rounds: list[list[Input]] = [[]]
         for each in sorted(inputs, key=lambda each: each.columns):
-            if rounds[-1] and _bytes_of([*rounds[-1], each], self.threads) > self.room:
+            if rounds[-1] and _bytes_of([*rounds[-1], each], self.freed, self.threads) > self.room:
                 rounds.append([])
             rounds[-1].append(each)
         return rounds
@@ -73,34 +75,40 @@ def plan_stages(
     parts = [graph.part(each) for each in segments]
 
     inputs = [each for own in readers.values() for each in own]
-    least = max((_bytes_of([each], threads) for each in inputs), default=0)
-    slab = max((4 * each.columns * calibrated_slab_rows(each.columns) for each in inputs), default=0)
+    slabs = (
+        threads
+        * _SLAB_COPIES
+        * max((4 * e.columns * calibrated_slab_rows(e.columns) for e in inputs), default=0)
+    )
     token = max(sum(value.row_bytes for value in (*part.inputs, *part.outputs)) for part in parts)
-    # Experts take copies of their rows.
-    data = max(2 * token * parallel * context + threads * 4 * TILE**2, threads * _SLAB_COPIES * slab)
+    copies = 2 if graph.last_with_experts else 1  # experts gather their rows
+    batch = copies * token * parallel * context + threads * 4 * TILE**2
 
     machine, tried = survey(model, settings, job=True), []
     for offload in offloads_for_parts(machine.offload, graph.head_segment):
         planner = Planner(graph, Placement(graph, machine.host, offload), work)
         plans = [planner.plan(each) for each in segments]
-        found = Fit(machine, [{0: plan} for plan in plans], data_bytes=data + least)
+        running = Fit(machine, [{0: plan} for plan in plans], data_bytes=batch)
+        freed = running.needs[machine.host] - slabs
+        least = max((_bytes_of([each], freed, threads) for each in inputs), default=0)
+        found = replace(running, data_bytes=batch + least)
         if not found.overfull:
             _report(found)
             stages = [
                 Stage(plan, part, readers.get(plan.segments.start, {}))
                 for plan, part in zip(plans, parts, strict=True)
             ]
-            return Stages(stages, least + found.headroom(machine.host), threads)
+            return Stages(stages, running.headroom(machine.host), freed, threads)
         if found.overfull == [machine.host]:
             tried.append(found)
     refusal = DoesNotFitError([graph], work, max(tried, key=lambda each: each.headroom(machine.host)))
     raise OutOfMemoryError(f"calibrating {refusal.cause}", refusal.remedies[0], smaller("threads"))
 
 
-def _bytes_of(inputs: Sequence[Input], threads: int) -> int:
-    """Return the most memory that a round takes. Its widest inputs are its last."""
+def _bytes_of(inputs: Sequence[Input], freed: int, threads: int) -> int:
+    """Return the memory that a round takes beyond a running block's. Its widest inputs are its last."""
     factoring = sum(factoring_bytes(each.columns) for each in inputs[-threads:])
-    return factoring + sum(each.moments_bytes for each in with_priors(inputs))
+    return max(0, factoring - freed) + sum(each.moments_bytes for each in with_priors(inputs))
 
 
 def _report(found: Fit) -> None:
