@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from ggrt.cpu.backend import MAX_THREADS
 from ggrt.errors import InputError
@@ -24,6 +25,8 @@ def thread_count(threads: int | None) -> int:
 class Workers:
     def __init__(self, threads: int | None) -> None:
         self.threads = thread_count(threads)
+        # BLAS's own threads would compete with these, and their number would change the last bits.
+        self._blas = threadpool_limits(1, "blas")
         # An overflow shows in the results, which are checked.
         self._pool = ThreadPoolExecutor(self.threads, "ggrt-quantize", lambda: np.seterr(all="ignore"))
 
@@ -39,3 +42,4 @@ class Workers:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+        self._blas.restore_original_limits()

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from ggrt.graph.values import Rows, Value
 from ggrt.quantizing.moments import sums
@@ -66,3 +67,14 @@ def test_each_expert_sums_its_own_rows_in_tiles(pooled, monkeypatch):
         own = np.broadcast_to(rows, (40, 2, 21))[chosen == each.expert].astype(float)
         assert found.tokens[each] == len(own)
         np.testing.assert_allclose(found.whole(each), own.T @ own, atol=1e-4)
+
+
+def test_blas_has_one_thread_for_as_long_as_the_workers_live():
+    def counts():
+        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"):
+        before = counts()
+        with closing(Workers(2)):
+            assert counts() <= {1}
+        assert counts() == before
