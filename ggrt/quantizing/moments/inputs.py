@@ -34,11 +34,13 @@ class Input(NamedTuple):
 
     def rows(self, values: Arrays) -> NDArray[np.float32]:
         """Pick its rows out of a step's values: (rows, columns)."""
-        x = values[self.value].reshape(len(values[self.value]), -1, self.columns)
+        x: NDArray[np.float32] = values[self.value]
+        x = x.reshape(len(x), -1, self.columns)
         if self.choices is None:
             return x[:, self.expert]
         tokens, places = np.nonzero(values[self.choices] == self.expert)
-        return x[tokens, 0 if self.pooled else places]
+        own: NDArray[np.float32] = x[tokens, 0 if self.pooled else places]
+        return own
 
 
 Readers: TypeAlias = dict[Input, list[Matrix]]

@@ -4,6 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from ggrt.errors import ModelError
 from ggrt.graph.passes import PRODUCTS
 from ggrt.jobs.resuming import Progress
@@ -117,7 +119,7 @@ class _Run:
                 "convert the model again, as bf16 or f32 if it overflows in f16",
             )
         pooled = {each.prior for each in inputs if each.prior}
-        priors = {prior: sums.whole(prior) / sums.tokens[prior] for prior in pooled}
+        priors = {prior: sums.whole(prior) / np.float32(sums.tokens[prior]) for prior in pooled}
         for prior in pooled.difference(inputs):
             sums.drop(prior)
 
