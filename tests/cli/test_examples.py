@@ -34,6 +34,7 @@ OUTPUT_FLAGS = "-o", "--output", "--outfile"
 IMATRIX_FLAGS = "--in-file", "--imatrix"
 # These need a cluster, a GPU, many seconds of measuring, a pipe, or a signal to end them.
 ONLY_PARSED = "serve", "--scheduler", "--bench", "--profile", "--bpw", "--size", "/dev/stdin"
+ONLY_PARSED += ("--sample-text",)
 ONLY_PARSED += "pull", "list", "rm"  # which would act on the user's own models
 
 

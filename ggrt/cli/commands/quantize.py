@@ -134,7 +134,9 @@ request_options = option_group(
         help="Keep the measurements here, and not in the cache. A finished file needs no -f.",
     ),
     click.option(
-        "--sample-text", is_flag=True, help="Calibrate on text that the model samples itself, and on any -f."
+        "--sample-text/--no-sample-text",
+        default=None,
+        help="Calibrate on text that the model samples itself. By default, some joins that of -f.",
     ),
     value_option(
         *("-c", "--ctx-size", "context"),
@@ -145,7 +147,7 @@ request_options = option_group(
     value_option(
         *("--chunks", "chunks"),
         read=_most_chunks,
-        help="How many to take, spread over the text; -1 for all. By default, 65,536 tokens' worth.",
+        help="How many to take, spread over the text; -1 for all. By default, 32,768 tokens' worth.",
     ),
     click.option(
         "--parse-special", is_flag=True, help="Read the spellings of control tokens as those tokens."
