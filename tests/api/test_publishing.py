@@ -53,7 +53,10 @@ def test_a_notebook_and_a_shell_make_the_same_folder(run, repository, tmp_path):
     assert [path.name for path in (base, *paths)] == ["tiny-F16.gguf", "tiny-Q8_0.gguf", "tiny-Q4_0.gguf"]
     assert calls[-1][0] == calls[-1][1]
     keys = read_gguf(paths[1]).metadata
-    assert (keys["general.license"], keys["quantize.calibration.datasets"]) == ("mit", ["words.txt"])
+    assert (keys["general.license"], keys["quantize.calibration.datasets"]) == (
+        "mit",
+        ["words.txt", "sampled by the model"],
+    )
     found = api.compare(ours, text, markdown=ours / "README.md", **options)
 
     assert run("convert", f"hf.co/{REPO}", "--outtype", "auto", "-o", "theirs/").out

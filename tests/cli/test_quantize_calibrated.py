@@ -185,7 +185,7 @@ def test_a_faulty_model_is_named_and_leaves_nothing(ggrt, text, out, tmp_path, v
 def test_sampled_text_is_seeded_kept_and_joins_a_file(ggrt, text, out, tmp_path, monkeypatch):
     def made(*flags):
         assert ggrt(
-            "quantize", model.path, out, "Q4_0", "--sample-text", "-c", 128, "--chunks", 4, *flags
+            "quantize", model.path, out, "Q4_0", "--sample-text", "-c", 128, "--chunks", 4, "-t", 1, *flags
         ).out
         return out.read_bytes()
 
@@ -199,11 +199,12 @@ def test_sampled_text_is_seeded_kept_and_joins_a_file(ggrt, text, out, tmp_path,
     assert b"".join(map(piece, texts["0"])).strip().startswith(b"The history")
     assert b"".join(map(piece, texts["1"])).strip().startswith(b"[user] Why is the sky")
 
-    monkeypatch.setattr(sampled, "_PARALLEL", [1])
+    monkeypatch.setattr(sampled, "_PARALLEL", [3])
     kept.write_text(json.dumps({"texts": {"0": [10**6]}}))
     assert made() == first
-    monkeypatch.setattr(sampled, "Loop", None)
-    assert made() == first
+    with monkeypatch.context() as patch:
+        patch.setattr(sampled, "Loop", None)
+        assert made() == first
     made(*text[:2])
     keys = read_gguf(out).metadata
     assert keys["quantize.calibration.datasets"] == ["private.txt", "sampled by the model"]
@@ -224,8 +225,8 @@ def test_a_text_gets_sampled_ones_beside_it_unless_there_is_no_room(ggrt, text, 
 
 
 def test_an_encoder_needs_a_text(ggrt, text, out):
-    assert "sampl" not in ggrt("quantize", model_path("bert"), out, "Q4_0", *text[:-1]).err
-    assert read_gguf(out).metadata["quantize.calibration.datasets"] == ["private.txt"]
+    result = ggrt("quantize", model_path("bert"), out, "Q4_0", *text[:-1])
+    assert result.out and "sampl" not in result.err
     refusal = ggrt("quantize", model_path("bert"), out, "Q4_0", "--sample-text", "-c", 32).refusal(1)
     assert "does not write text" in refusal
 

@@ -78,7 +78,7 @@ def test_llama_cpp_finds_the_reported_divergence_and_less_than_its_own(ggrt, tex
 
 
 def test_held_out_chunks_are_neither_measured_nor_calibrated_on(ggrt, text, out):
-    report = ggrt("quantize", MODEL.path, out, "--bpw", 6, *text[:4], "--chunks", 8)
+    report = ggrt("quantize", MODEL.path, out, "--bpw", 6, *text[:4], "--chunks", 8, "--no-sample-text")
     assert "measuring 7 chunks" in report.err and "on 31 held-out tokens" in report.out
     assert read_gguf(out).metadata["quantize.calibration.chunks"] == 7
 
@@ -246,7 +246,7 @@ def test_long_samples_stay_within_the_memory_that_a_refusal_asks_for(out, tmp_pa
         ("OUT --bpw nan -f TEXT", 2, "not a number from 1 to 32"),
         ("OUT --bpw 6 --size 1GiB -f TEXT", 1, "name a folder for several"),
         ("OUT --bpw 6 --pure -f TEXT", 2, "cannot be used together"),
-        ("OUT Q4_0 -f TEXT", 2, "-f needs --bpw or --size"),
+        ("OUT Q4_0 --head-bits 8", 2, "--head-bits needs --bpw or --size"),
         ("OUT --bpw 6 --measurements absent -c 64", 2, "-c needs a text"),
         ("OUT --bpw 6 --measurements absent", 1, "does not exist"),
         ("OUT --bpw 6 --measurements OUT -f TEXT", 1, "cannot hold both"),
