@@ -74,7 +74,8 @@ def quant_of(file: str) -> str:
 
 
 def is_named_for(quant: str, file: str) -> bool:
-    return bool(re.search(rf"(?i)(^|[-._/]){re.escape(quant)}[-.]", file))
+    no_decimals = r"(?<!\d\.)" if quant[:1].isdigit() else ""  # 5bpw is not in 4.5bpw
+    return bool(re.search(rf"(?i)(^|[-._/]){no_decimals}{re.escape(quant)}[-.]", file))
 
 
 def _models(files: Collection[str], quant: str = "") -> list[str]:

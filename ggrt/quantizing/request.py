@@ -24,13 +24,16 @@ class Target(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The target as a part of a file's name, such as 4.5bpw or 7GiB."""
+        """The target as a part of a file's name, such as 4.5bpw or 7.0GiB.
+
+        It has a point, since to llama.cpp the tag 5GiB would also be found in 2.5GiB.
+        """
         if self.size is None:
             return f"{self.bits}bpw"
         for name, unit in _UNITS.items():
             count = round(self.size / unit, 2)
             if count >= 1 and int(count * unit) == self.size:
-                return f"{count:g}{name}"
+                return f"{count}{name}"
         return f"{self.size}bytes"
 
 

@@ -64,10 +64,11 @@ def test_several_quants_are_those_of_single_runs_and_the_hub_finds_them(
     assert ggrt(
         "quantize", source, folder, "q4_0,Q8_0,Q4_0,copy", "--bpw", "6,7.5", "--size", "90KB", *words
     ).out
-    labels = "6.0bpw", "7.5bpw", "90KB", "F16", "Q4_0", "Q8_0"
+    labels = "6.0bpw", "7.5bpw", "90.0KB", "F16", "Q4_0", "Q8_0"
     assert names(folder) == [f"Tiny-1M-{label}.gguf" for label in labels]
     for label in labels:
         assert choose_gguf(names(folder), label.upper()) == [f"Tiny-1M-{label}.gguf"]
+    assert not choose_gguf(names(folder), "5BPW")
     assert (folder / source.name).read_bytes() == source.read_bytes()
     assert ggrt("quantize", source, tmp_path / "alone.gguf", "--bpw", 7.5, *words).out
     assert (folder / "Tiny-1M-7.5bpw.gguf").read_bytes() == (tmp_path / "alone.gguf").read_bytes()
@@ -92,7 +93,8 @@ def test_a_folder_keeps_what_it_has_and_a_failure_leaves_nothing(ggrt, source, f
     broken = replace(MODEL, tensors={"output_norm.weight": np.full(64, np.nan, np.float32)})
     broken = broken.write(tmp_path / "nan.gguf")
     assert ggrt("quantize", broken, folder, "Q4_0,Q8_0", "--split-max-size", "40K").status == 1
-    assert ggrt("quantize", source, folder, "Q4_0,Q8_0", "--dry-run").out.count("would write") == 2
+    told = ggrt("quantize", source, folder, "Q4_0,Q8_0", "--dry-run").out
+    assert told.count("would write") == 2 and told.count("Q4_0 [") == told.count("Q8_0 [") > 1
     assert not folder.exists()
     assert ggrt("quantize", source, f"{folder}/", "Q4_0").out
     assert ggrt("quantize", source, folder, "Q8_0", "--split-max-size", "60K").out
@@ -115,6 +117,11 @@ def test_shards_keep_to_their_size_and_llama_cpp_runs_them(ggrt, source, folder,
     assert merged.read_bytes() == whole.read_bytes()
     assert "cannot be split" in ggrt("quantize", merged, folder, "COPY", "--split-max-size", "1K").err
     assert their_logits(min(folder.glob("merged-*")), words) == expected
+
+
+def test_a_size_counts_the_headers_of_its_shards(ggrt, source, folder, words):
+    assert ggrt("quantize", source, f"{folder}/", "--size", "110KB", "--split-max-size", "8K", *words).out
+    assert 100_000 < sum(path.stat().st_size for path in folder.iterdir()) <= 110_000
 
 
 def test_kept_shards_and_overrides_are_as_llama_quantize_writes_them(ggrt, source, tmp_path):

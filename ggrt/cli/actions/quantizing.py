@@ -16,7 +16,7 @@ from ggrt.quantizing.run import Listener, Made, quantize
 def run(model: str, destination: Destination, goals: Sequence[Goal], request: QuantizeRequest) -> None:
     if not request.dry_run:
         terminal.keep_clear(destination.path)
-    lines, line_of = _MatrixLines(request.dry_run), cache(ProgressLine)
+    lines, line_of = _MatrixLines(goals, request.dry_run), cache(ProgressLine)
     with terminal.progress() as progress:
         listener = Listener(progress, lambda stage, now: line_of(stage)(now), lines.start, lines.write)
         quants = quantize(locate_unquantized(model, progress), destination, goals, request, listener)
@@ -41,13 +41,20 @@ def _write_summary(quant: Made, dry_run: bool) -> None:
 class _MatrixLines:
     """A line for each matrix of each quant, as it is done."""
 
-    def __init__(self, dry_run: bool) -> None:
+    def __init__(self, goals: Sequence[Goal], dry_run: bool) -> None:
+        self._names = [goal.name if goal else "COPY" for goal in dict.fromkeys(goals)]
+        self._labels: dict[int, str] = {}  # that start the lines of each recipe, if there are several
         self._dry_run, self._done = dry_run, Counter[int]()
         self._total, self._width = "", 0
 
     def start(self, recipes: Sequence[Recipe]) -> None:
         names = [change.source.name for change in recipes[0].changes if change.matrix]
         self._total, self._width = str(len(names)), max(map(len, names))
+        if len(recipes) > 1:
+            width = max(map(len, self._names)) + 1
+            self._labels = {
+                id(each): name.ljust(width) for each, name in zip(recipes, self._names, strict=True)
+            }
         for recipe in recipes if self._dry_run else ():
             for change in recipe.changes:
                 self.write(recipe, change, None)
@@ -58,6 +65,7 @@ class _MatrixLines:
             self._done[id(recipe)] += 1
             shape = " x ".join(map(str, source.shape[::-1]))  # as `ggrt info` and llama.cpp list them
             terminal.write(
+                f"{self._labels.get(id(recipe), '')}"
                 f"[{self._done[id(recipe)]:{len(self._total)}}/{self._total}] {source.name:{self._width}} "
                 f"{shape:>18}  {source.type.name:>6} -> {result.type.name:7} {terminal.size(result.size):>10}"
                 + ("\n" if error is None else f"  error {error:6.2%}\n")
