@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import signal
@@ -159,6 +160,16 @@ def test_damaged_progress_is_not_used(ggrt, text, out, unbroken, monkeypatch, pa
     path.write_bytes(path.read_bytes().replace(b"2", b"3"))
     assert "starts over" in ggrt("quantize", MODEL.path, out, "Q4_0", *text).err
     assert (names(out.parent), out.read_bytes()) == ([out.name], unbroken)
+
+
+def test_touching_the_model_stops_a_run_and_loses_nothing(ggrt, text, out, unbroken, tmp_path, monkeypatch):
+    source, save = shutil.copy(MODEL.path, tmp_path), Checkpoint.save
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "save", lambda *given: (save(*given), os.utime(source, (1, 1))))
+        assert ggrt("quantize", source, out, "Q4_0", *text).status == 1
+    assert list(out.parent.glob("*/progress.json"))
+    assert ggrt("quantize", source, out, "Q4_0", *text).out
+    assert out.read_bytes() == unbroken
 
 
 def test_another_command_leaves_an_unfinished_one_alone(ggrt, text, out, unbroken, monkeypatch):

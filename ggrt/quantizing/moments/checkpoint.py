@@ -69,7 +69,9 @@ class Checkpoint:
             for file in self._files:
                 with suppress(OSError):  # what a full disk cannot take now is written again later
                     file.close()
-            # A faulty model would fail again at the same place.
+            if isinstance(error, ModelError):
+                # A faulty model would fail again at the same place, but one that was only touched would not.
+                self._recipes[0].source.check_unchanged()
             if error is None or isinstance(error, ModelError) or not self.stages_done:
                 self._remove()
 
