@@ -189,7 +189,8 @@ class Octets:
             # The tables are: first half, the same flipped, second half, the same flipped.
             for left, right in [(0, 3), (1, 2)] if flipped else [(0, 2)]:
                 following[left * forms + first].append((right * forms + second, index << _INDEX_SHIFT | word))
-        rows, entries = [], []
+        rows: list[list[int]] = []
+        entries: list[int] = []
         for first, found in following.items():
             for start in range(0, len(found), width):
                 # A short row is filled by repeating it.
