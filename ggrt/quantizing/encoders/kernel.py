@@ -4,19 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ggrt.cpu.isa import Isa
-from ggrt.cpu.vector import F32, F64, I32, I64, Address, Emitter, Variable, Vec
+from ggrt.cpu.vector import F32, F64, Address, Emitter, Variable, Vec
 from ggrt.formats.blocks import TensorType
 from ggrt.quantizing.encoders import formats
-from ggrt.quantizing.encoders.codebook_search import CodebookSearch
-from ggrt.quantizing.encoders.fp4_search import Fp4Search
-from ggrt.quantizing.encoders.lanes import Lanes, as_integers, clamped, inverse, magnitude
-from ggrt.quantizing.encoders.levels import nearest_level
-from ggrt.quantizing.encoders.octets import OCTET
+from ggrt.quantizing.encoders.coders import coder_for, runs_of
+from ggrt.quantizing.encoders.lanes import Lanes, inverse, magnitude, tamed
 from ggrt.quantizing.encoders.packing import Packer
-from ggrt.quantizing.encoders.search import Choice, Search
-
-# No format comes near either. Between them, squares and their sums stay normal float32.
-_SMALLEST_WEIGHT, _LARGEST_WEIGHT = 1e-10, 1e9
 
 
 class EncodeArguments(NamedTuple):
@@ -73,15 +66,10 @@ def encode_rows(isa: Isa, tensor_type: TensorType, sources: str) -> Callable[...
 
 class _BlockEncoder:
     def __init__(self, lanes: Lanes, tensor_type: TensorType) -> None:
-        self._lanes, self._emitter, self._type, self._size = (
-            lanes,
-            lanes.emitter,
-            tensor_type,
-            tensor_type.block_size,
-        )
+        self._lanes, self._emitter = lanes, lanes.emitter
+        self._type, self._size = tensor_type, tensor_type.block_size
         self._given, self._weights, self._matters = (lanes.vectors(self._size) for _ in range(3))
         self.packer = Packer(lanes, formats.ALL_FORMATS[tensor_type].fields)
-        self._slots = self.packer.slots
         self.error, self.energy = (Variable(lanes.emitter.full(0, F64)) for _ in range(2))
 
     def read(self, lane: Vec, block: Address) -> None:
@@ -92,11 +80,7 @@ class _BlockEncoder:
     def weigh(self, emphasis: Address, size_share: Vec) -> None:
         total = self._lanes.zero()
         with self._emitter.loop(0, self._size) as i:
-            given = self._given[i]
-            weight = clamped(given, -_LARGEST_WEIGHT, _LARGEST_WEIGHT).where(
-                magnitude(given) > _SMALLEST_WEIGHT, 0
-            )
-            self._weights[i] = weight
+            self._weights[i] = weight = tamed(self._given[i])
             total.value += magnitude(weight)
         per_typical = inverse(total.value) * self._size
         with self._emitter.loop(0, self._size) as i:
@@ -104,56 +88,18 @@ class _BlockEncoder:
             self._matters[i] = relative.fma(size_share, 1) * (emphasis + i * 4).load(F32)
 
     def encode(self, importance: Address) -> None:
-        if self._type in formats.CODEBOOK_FORMATS:
-            self._encode_runs(CodebookSearch(self._lanes, self._type, self._slots), OCTET, importance)
-        elif self._type is TensorType.MXFP4:
-            self._encode_runs(Fp4Search(self._lanes, self._slots), 1, importance)
-        else:
-            self._encode_levels(formats.FORMATS[self._type], importance)
-        self.packer.pack()
-
-    def _encode_levels(self, format: formats.Format, importance: Address) -> None:
-        lanes, groups = self._lanes, self._size // format.group_size
-        search = Search(lanes, format, groups, self._weights, self._matters)
-        extremes = search.fit()
-        if format.multiples:
-            units = search.choose_units(extremes)
-            with self._emitter.loop(0, groups) as group:
-                choice = search.choose(group, search.to_multiple(units.step), search.to_multiple(units.base))
-                for slots, value, unit in (
-                    (formats.STEP_MULTIPLES, choice.step, units.step),
-                    (formats.BASE_MULTIPLES, choice.base, units.base),
-                ):
-                    self._slots[group + slots[0]] = as_integers(value / unit) + formats.stored_offset(
-                        format.multiples
-                    )
-                self._round_group(group, choice, importance)
-            halves = units.step, units.base * -1
-        else:
-            only = Vec(self._emitter.builder, I64(0))
-            choice = search.choose(only, lanes.nearest_half, lanes.nearest_half)
-            self._round_group(only, choice, importance)
-            halves = choice.step, choice.base
-        for slot, half in zip((formats.STEP_UNIT, formats.BASE_UNIT), halves, strict=True):
-            self._slots[slot] = lanes.isa.narrow_half(half).to(I32)
-
-    def _encode_runs(self, search: CodebookSearch | Fp4Search, run: int, importance: Address) -> None:
-        size = formats.ALL_FORMATS[self._type].group_size
+        coder = coder_for(self._lanes, self._type, self.packer.slots, moving=False)
+        size, run = runs_of(self._type)
         weights, matters, decoded = self._weights, self._matters, self._lanes.vectors(run)
-        search.choose_units(weights, matters)
+        if self._size > size:
+            coder.choose_units(weights, matters)
         with self._emitter.loop(0, self._size, size) as start:
-            search.choose_grid(weights.starting(start), matters.starting(start), start // size)
+            coder.choose_grid(weights.starting(start), matters.starting(start), start // size)
             with self._emitter.loop(start, start + size, run) as first:
-                search.round(weights.starting(first), matters.starting(first), first, decoded)
+                coder.round(weights.starting(first), matters.starting(first), first, decoded)
                 with self._emitter.loop(0, run) as i:
                     self._count(first + i, decoded[i], importance)
-
-    def _round_group(self, group: Vec, choice: Choice, importance: Address) -> None:
-        format, per_step = formats.FORMATS[self._type], inverse(choice.step)
-        with self._emitter.loop(group * format.group_size, (group + 1) * format.group_size) as i:
-            exact = (self._weights[i] - choice.base) * per_step
-            level, self._slots[i] = nearest_level(self._lanes, format.levels, exact)
-            self._count(i, level.fma(choice.step, choice.base), importance)
+        self.packer.pack()
 
     def _count(self, i: Vec, decoded: Vec, importance: Address) -> None:
         given, counts = self._given[i], (importance + i * 4).load(F32).to(F64)

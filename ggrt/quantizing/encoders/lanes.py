@@ -12,6 +12,7 @@ from ggrt.cpu.vector_math import ROUNDING_BIAS
 SCRATCH_BYTES = 1 << 18
 _LARGEST_HALF, _SMALLEST_HALF = 65504.0, 2.0**-24
 _NEGLIGIBLE = 1e-30
+_SMALLEST_WEIGHT, _LARGEST_WEIGHT = 1e-10, 1e9
 
 Record = TypeVar("Record", bound=tuple[Vec, ...])
 
@@ -108,6 +109,11 @@ class Lanes:
 
 def clamped(values: Vec, lowest: float, highest: float) -> Vec:
     return values.max(lowest).min(highest)
+
+
+def tamed(weights: Vec) -> Vec:
+    """Bound weights, far beyond any format's reach, so that squares and their sums stay normal float32."""
+    return clamped(weights, -_LARGEST_WEIGHT, _LARGEST_WEIGHT).where(magnitude(weights) > _SMALLEST_WEIGHT, 0)
 
 
 def nearest_whole(values: Vec, allowed: Sequence[int]) -> Vec:

@@ -22,7 +22,7 @@ class Factored(NamedTuple):
 
     importance: NDArray[np.float32]  # (columns,): their diagonal, with a mean of 1
     order: NDArray[np.int64]  # the columns as they are visited: whole spans, and whole panels if all are full
-    # (columns, columns), in that order. At [i, j] is the share of column i's error that j's target takes.
+    # (columns, columns), in that order. At [i, j > i] is the share of column i's error that j's target takes.
     # Between panels the error is counted from the weight, and between a panel's spans from the target.
     shares: NDArray[np.float32]
     costs: NDArray[np.float64]  # (spans, SPAN, SPAN): the moments that price a miss of each span's targets
@@ -44,22 +44,20 @@ def factor_moments(
             moments.diagonal, np.arange(0), np.empty((0, 0), np.float32), np.empty((0, SPAN, SPAN))
         )
     order = order_by(moments.diagonal, [SPAN] if columns % PANEL else [PANEL, SPAN])
-    panels = [slice(start, min(start + PANEL, columns)) for start in range(0, columns, PANEL)]
-    upper, costs = np.zeros((columns, columns), np.float32), np.empty((columns // SPAN, SPAN, SPAN))
     # Cholesky by panels, from the last. NumPy's own would hold the whole in float64, three times over.
-    for panel in reversed(panels):
-        start, stop = panel.start, panel.stop
-        left = moments.among(order[:stop], order[panel])
-        left -= upper[:stop, stop:] @ upper[panel, stop:].T
-        upper[panel, panel] = own = upper_factor(left[panel].astype(np.float64))
-        upper[:start, panel] = left[:start] @ np.linalg.inv(own).T.astype(np.float32)
-    for panel in panels:
-        own = upper[panel, panel].astype(np.float64)
-        inverse, spans = np.linalg.inv(own), diagonal_blocks(own, SPAN)
-        upper[: panel.start, panel] = upper[: panel.start, panel] @ inverse.astype(np.float32)
-        upper[panel, panel] = -(spans @ inverse.reshape(len(spans), SPAN, -1)).reshape(own.shape)
-        costs[panel.start // SPAN : panel.stop // SPAN] = spans @ spans.mT
-    return Factored(moments.diagonal, order, upper, costs)
+    # The factor's transpose fills the triangle that the shares leave free.
+    shares, costs = np.zeros((columns, columns), np.float32), np.empty((columns // SPAN, SPAN, SPAN))
+    for start in reversed(range(0, columns, PANEL)):
+        stop = min(start + PANEL, columns)
+        panel = slice(start, stop)
+        left = moments.among(order[panel], order[:stop])
+        left -= shares[stop:, panel].T @ shares[stop:, :stop]
+        upper = upper_factor(left[:, panel].astype(np.float64))
+        inverse = upper_inverse(upper)
+        shares[panel, :start] = inverse.astype(np.float32) @ left[:, :start]
+        shares[:start, panel] = shares[panel, :start].T @ inverse.astype(np.float32)
+        shares[panel, panel], costs[start // SPAN : stop // SPAN] = shares_and_costs(upper, inverse, SPAN)
+    return Factored(moments.diagonal, order, shares, costs)
 
 
 class _Regularised:
@@ -84,12 +82,13 @@ class _Regularised:
         self.diagonal: NDArray[np.float32] = (diagonal / self._level).astype(np.float32)
 
     def among(self, rows: NDArray[np.int64], columns: NDArray[np.int64]) -> NDArray[np.float32]:
-        """Gather the moments of `rows` with `columns`, which are whole spans, and the last of `rows`."""
+        """Gather the moments of `rows` with `columns`, which are whole spans, and end with `rows`."""
         result = np.zeros((len(rows), len(columns)), np.float32)
         for moments, weight in self._terms:
-            spans = moments.reshape(len(moments), -1, SPAN)[rows[:, None], columns[::SPAN] // SPAN]
-            result += spans.reshape(result.shape) * np.float32(weight / self._level)
-        np.fill_diagonal(result[-len(columns) :], self.diagonal[columns])
+            spans = moments[rows].reshape(len(rows), -1, SPAN).take(columns[::SPAN] // SPAN, axis=1)
+            spans *= weight / self._level
+            result += spans.reshape(result.shape)
+        np.fill_diagonal(result[:, -len(rows) :], self.diagonal[rows])
         return result
 
 
@@ -109,8 +108,28 @@ def upper_factor(moments: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.linalg.cholesky(moments[..., ::-1, ::-1])[..., ::-1, ::-1].astype(np.float64)
 
 
-def diagonal_blocks(matrices: NDArray[np.float64], size: int) -> NDArray[np.float64]:
-    """Cut (..., n, n) to its (..., n / size, size, size) blocks along the diagonal."""
-    count = matrices.shape[-1] // size
-    blocks = matrices.reshape(*matrices.shape[:-2], count, size, count, size)
-    return np.ascontiguousarray(np.einsum("...aiaj->...aij", blocks))
+def upper_inverse(upper: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Invert upper triangular matrices by halves, which takes a fraction of a general inverse's time."""
+    half = upper.shape[-1] // 2
+    if half < SPAN:
+        return np.linalg.inv(upper).astype(np.float64)
+    inverse = np.zeros_like(upper)
+    inverse[..., :half, :half] = first = upper_inverse(upper[..., :half, :half])
+    inverse[..., half:, half:] = last = upper_inverse(upper[..., half:, half:])
+    inverse[..., :half, half:] = -first @ upper[..., :half, half:] @ last
+    return inverse
+
+
+def shares_and_costs(
+    upper: NDArray[np.float64], inverse: NDArray[np.float64], run: int
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Say how a factor's columns are rounded, `run` at a time.
+
+    Return the shares of each miss that the targets of later runs take, which are (..., n, n), and the moments
+    that price each run's misses, which are (..., n / run, run, run).
+    """
+    *stack, size, _ = upper.shape
+    runs = np.einsum("...aiaj->...aij", upper.reshape(*stack, size // run, run, size // run, run))
+    shares = -(runs @ inverse.reshape(*stack, -1, run, size)).reshape(upper.shape)
+    run_of = np.arange(size) // run
+    return shares * (run_of[:, None] < run_of), runs @ runs.mT

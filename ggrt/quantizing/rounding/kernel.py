@@ -6,17 +6,13 @@ from typing import NamedTuple
 from ggrt.cpu.isa import Isa
 from ggrt.cpu.vector import F32, F64, I64, Address, Emitter, Variable, Vec
 from ggrt.formats.blocks import TensorType
+from ggrt.quantizing.encoders.coders import coder_for, runs_of
 from ggrt.quantizing.encoders.formats import ALL_FORMATS
-from ggrt.quantizing.encoders.lanes import Lanes, clamped, magnitude
+from ggrt.quantizing.encoders.lanes import Lanes, tamed
 from ggrt.quantizing.encoders.packing import Packer
-from ggrt.quantizing.rounding.coders import coder_for, runs_of
 from ggrt.quantizing.rounding.factoring import PANEL, SPAN
 
 _TOGETHER = 8  # targets that are moved at once, in registers
-
-
-def _tamed(given: Vec) -> Vec:
-    return clamped(given, -1e9, 1e9).where(magnitude(given) > 1e-10, 0)
 
 
 class PanelArguments(NamedTuple):
@@ -100,7 +96,7 @@ class _Panel:
         self._lanes, self._emitter, self._tables = lanes, lanes.emitter, tables
         self._size, (self._group_size, self._run) = tensor_type.block_size, runs_of(tensor_type)
         self.packer = Packer(lanes, ALL_FORMATS[tensor_type].fields)
-        self._coder = coder_for(lanes, tensor_type, self.packer.slots)
+        self._coder = coder_for(lanes, tensor_type, self.packer.slots, moving=True)
         # Each holds the weights or the targets, until its column's decoded value is taken from it.
         self.errors, self._misses = lanes.vectors(PANEL), lanes.vectors(PANEL)
         # By turns
@@ -116,7 +112,7 @@ class _Panel:
 
     def aim(self, owed: Address, height: Vec, width: Vec) -> None:
         with self._emitter.loop(0, width) as column:
-            self.errors[column] = weight = _tamed(self.errors[column])
+            self.errors[column] = weight = tamed(self.errors[column])
             self._misses[column] = weight + (owed + column * height * 4).load(F32, self._lanes.count)
 
     def round_block(self, block: Vec) -> None:
@@ -150,7 +146,7 @@ class _Panel:
 
     def _take_turns(self, first: Vec, count: int) -> None:
         with self._emitter.loop(0, count) as i:
-            self._targets[i] = _tamed(self._misses[self._column(first + i)])
+            self._targets[i] = tamed(self._misses[self._column(first + i)])
             self._matters[i] = (self._tables.emphasis + (first + i) * 4).load(F32).splat(self._lanes.count)
 
     def _round_run(self, span: Vec, first: Vec) -> None:

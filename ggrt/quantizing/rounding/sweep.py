@@ -13,9 +13,17 @@ from ggrt.cpu.self_check import chosen_isa
 from ggrt.cpu.vector import CACHE_LINE
 from ggrt.formats.blocks import TensorType
 from ggrt.quantizing.encoders import ENCODED_TYPES, Encoded, _emphasis, encode
+from ggrt.quantizing.encoders.coders import runs_of
 from ggrt.quantizing.encoders.lanes import SCRATCH_BYTES
-from ggrt.quantizing.rounding.coders import runs_of
-from ggrt.quantizing.rounding.factoring import PANEL, SPAN, Factored, diagonal_blocks, order_by, upper_factor
+from ggrt.quantizing.rounding.factoring import (
+    PANEL,
+    SPAN,
+    Factored,
+    order_by,
+    shares_and_costs,
+    upper_factor,
+    upper_inverse,
+)
 from ggrt.quantizing.rounding.kernel import PanelArguments, round_panel
 
 # It changes whenever the bytes may, so it names both the compiled kernels and work that can be resumed.
@@ -84,11 +92,8 @@ def _turns(factored: Factored, type: TensorType) -> _Turns:
     order = order_by(factored.costs.diagonal(axis1=1, axis2=2), [group_size, run])
     spans = np.arange(len(order))[:, None, None]
     upper = upper_factor(factored.costs[spans, order[:, :, None], order[:, None, :]])
-    runs = diagonal_blocks(upper, run)
-    shares = -(runs @ np.linalg.inv(upper).reshape(len(order), -1, run, SPAN)).reshape(upper.shape)
-    run_of = np.arange(SPAN) // run
-    shares *= run_of[:, None] < run_of
-    costs = np.square(runs).sum(axis=-1).ravel().astype(np.float32)
+    shares, moments = shares_and_costs(upper, upper_inverse(upper), run)
+    costs = moments.diagonal(axis1=-2, axis2=-1).astype(np.float32).ravel()
     return _Turns(
         order.ravel(), shares.reshape(-1, SPAN).astype(np.float32), _emphasis(costs, type).ravel(), costs
     )
