@@ -11,8 +11,7 @@ from ggrt.cpu.isa import available_isas
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.codebooks import codebook
 from ggrt.formats.imatrix import Entry, Imatrix
-from ggrt.quantizing import encoders
-from ggrt.quantizing.encoders import ENCODED_TYPES, encode
+from ggrt.quantizing.encoders import ENCODED_TYPES, encode, launching
 from tests.formats.saving import save_imatrix
 from tests.outside import llama_cpp
 from tests.tiny.builder import TinyModel
@@ -197,7 +196,7 @@ def test_instruction_sets_agree(tensor_type, monkeypatch):
     weights, importance = sample()
     expected = encode(weights, tensor_type, importance).data
     for isa in available_isas():
-        monkeypatch.setattr(encoders, "chosen_isa", lambda isa=isa: isa)
+        monkeypatch.setattr(launching, "chosen_isa", lambda isa=isa: isa)
         assert np.array_equal(encode(weights, tensor_type, importance).data, expected), isa.name
 
 

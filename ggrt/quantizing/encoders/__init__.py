@@ -1,31 +1,18 @@
 """From rows of floats to the bytes of a tensor type, with the least importance-weighted error."""
 
-import ctypes
-import hashlib
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggrt.cpu.compiler import Kernel, kernel_address
-from ggrt.cpu.native import pack_arguments
-from ggrt.cpu.self_check import chosen_isa
-from ggrt.cpu.vector import CACHE_LINE
 from ggrt.formats.blocks import TensorType
 from ggrt.quantizing.encoders.formats import ALL_FORMATS
 from ggrt.quantizing.encoders.kernel import EncodeArguments, encode_rows
-from ggrt.quantizing.encoders.lanes import SCRATCH_BYTES
+from ggrt.quantizing.encoders.launching import emphasis_of, launch
 
 _FLOATS = {TensorType.F32: "float32", TensorType.F16: "float16", TensorType.BF16: "bfloat16"}
-_LEAST_EMPHASIS = np.float32(1e-5)
 # Where nothing tells the columns apart, favouring large weights lowers KL divergence. Elsewhere it hurts.
 _SIZE_SHARE = 0.3
-# The kernel cache knows only the backend's sources, so these are part of each kernel's name.
-_SOURCES = hashlib.sha256(
-    b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
-).hexdigest()
-_Task = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 4)
 
 ENCODED_TYPES = frozenset({*_FLOATS, *ALL_FORMATS})
 
@@ -68,23 +55,10 @@ def _encode_blocks(
 ) -> Encoded:
     rows, columns = weights.shape
     data, sums = np.empty((rows, type.row_bytes(columns)), np.uint8), np.empty((rows, 2), np.float64)
-    emphasis = _emphasis(importance, type)
+    emphasis = emphasis_of(importance, type)
     size_share = _SIZE_SHARE if importance.min() == importance.max() else 0.0
     addresses = [array.ctypes.data for array in (importance, data, sums)]
-    arguments = pack_arguments(
-        EncodeArguments(weights.ctypes.data, columns, emphasis.ctypes.data, size_share, *addresses)
-    )
-    isa = chosen_isa()
-    run = _Task(kernel_address(Kernel(encode_rows, (isa, type, _SOURCES))))
-    scratch = np.empty(SCRATCH_BYTES + CACHE_LINE, np.uint8)
-    run(arguments, 0, rows, 0, scratch.ctypes.data + -scratch.ctypes.data % CACHE_LINE)
+    arguments = EncodeArguments(weights.ctypes.data, columns, emphasis.ctypes.data, size_share, *addresses)
+    launch(encode_rows, type, arguments, rows)
     error, energy = sums.sum(axis=0)
     return Encoded(data, float(error), float(energy))
-
-
-def _emphasis(importance: NDArray[np.float32], type: TensorType) -> NDArray[np.float32]:
-    """Scale importance for the search: relative to each block's greatest, and never quite zero."""
-    blocks = importance.reshape(-1, type.block_size)
-    greatest = blocks.max(axis=1, keepdims=True)
-    relative: NDArray[np.float32] = np.divide(blocks, greatest, out=np.ones_like(blocks), where=greatest > 0)
-    return np.maximum(relative, _LEAST_EMPHASIS, out=relative)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PANEL, SPAN = 256, 32  # columns. They are the two sizes of blocks, so no block straddles either.
-_PRIOR_TOKENS_PER_COLUMN = 0.5
+_PRIOR_TOKENS_PER_COLUMN = 1
 
 
 class Factored(NamedTuple):

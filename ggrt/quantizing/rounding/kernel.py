@@ -16,11 +16,12 @@ _TOGETHER = 8  # targets that are moved at once, in registers
 
 
 class PanelArguments(NamedTuple):
-    """A panel's columns are in the factor's order. A type takes a span's in its own: by turns."""
+    """A panel's columns are in the factor's order. A type takes each span's by turns, in its own."""
 
-    weights: int  # (rows, columns) of float32
     columns: int
     width: int  # of the panel
+    height: int  # the rows, and enough more to fill the lanes
+    weights: int  # (rows, columns) of float32
     order: int  # (width,) of int64: each column's place in a row
     shares: int  # (width, width) of float32, in rows of `columns`: between spans
     turns: int  # (width,) of int64: the column of its span that each turn takes
@@ -29,7 +30,6 @@ class PanelArguments(NamedTuple):
     costs: int  # (width,) of float32: what the sums count it by
     # (width, height) of float32. It comes with what earlier panels add to the targets, and gets the errors.
     errors: int
-    height: int  # the rows, and enough more to fill the lanes
     data: int  # (rows, bytes)
     sums: int  # (height,) of float64, to which each row's cost is added
 
@@ -40,9 +40,10 @@ def round_panel(isa: Isa, tensor_type: TensorType, sources: str) -> Callable[...
     @isa.vector_code
     def run(
         emitter: Emitter,
-        weights: Address,
         columns: Vec,
         width: Vec,
+        height: Vec,
+        weights: Address,
         order: Address,
         shares: Address,
         turns: Address,
@@ -50,7 +51,6 @@ def round_panel(isa: Isa, tensor_type: TensorType, sources: str) -> Callable[...
         emphasis: Address,
         costs: Address,
         errors: Address,
-        height: Vec,
         data: Address,
         sums: Address,
         first: Vec,

@@ -1,20 +1,14 @@
 """The sweep along a slab of rows, in which each panel makes up for the errors of those before it."""
 
-import hashlib
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggrt.cpu.compiler import Kernel, kernel_function
-from ggrt.cpu.native import pack_arguments
-from ggrt.cpu.self_check import chosen_isa
-from ggrt.cpu.vector import CACHE_LINE
 from ggrt.formats.blocks import TensorType
-from ggrt.quantizing.encoders import ENCODED_TYPES, Encoded, _emphasis, encode
+from ggrt.quantizing.encoders import ENCODED_TYPES, Encoded, encode
 from ggrt.quantizing.encoders.coders import runs_of
-from ggrt.quantizing.encoders.lanes import SCRATCH_BYTES
+from ggrt.quantizing.encoders.launching import emphasis_of, launch
 from ggrt.quantizing.rounding.factoring import (
     PANEL,
     SPAN,
@@ -26,14 +20,6 @@ from ggrt.quantizing.rounding.factoring import (
 )
 from ggrt.quantizing.rounding.kernel import PanelArguments, round_panel
 
-# It changes whenever the bytes may, so it names both the compiled kernels and work that can be resumed.
-METHOD = hashlib.sha256(
-    b"".join(
-        path.read_bytes()
-        for package in ("encoders", "rounding")
-        for path in sorted((Path(__file__).parents[1] / package).glob("*.py"))
-    )
-).hexdigest()
 _MOST_LANES = 16
 
 
@@ -56,24 +42,12 @@ def encode_calibrated(weights: NDArray[np.float32], type: TensorType, factored: 
     height = rows + -rows % _MOST_LANES
     errors, sums = np.empty((columns, height), np.float32), np.zeros(height)
     data = np.empty((rows, type.row_bytes(columns)), np.uint8)
-    run = kernel_function(Kernel(round_panel, (chosen_isa(), type, METHOD)))
-    scratch = np.empty(SCRATCH_BYTES + CACHE_LINE, np.uint8)
     for start in range(0, columns, PANEL):
         panel = slice(start, start + PANEL)
         own = np.matmul(factored.shares[:start, panel].T, errors[:start], out=errors[panel])
         tables = factored.order[panel], factored.shares[panel, panel], *(table[panel] for table in turns), own
-        arguments = PanelArguments._make(
-            (
-                weights.ctypes.data,
-                columns,
-                len(own),
-                *(table.ctypes.data for table in tables),
-                height,
-                data.ctypes.data,
-                sums.ctypes.data,
-            )
-        )
-        run(pack_arguments(arguments), 0, rows, 0, scratch.ctypes.data + -scratch.ctypes.data % CACHE_LINE)
+        addresses = (array.ctypes.data for array in (weights, *tables, data, sums))
+        launch(round_panel, type, PanelArguments(columns, len(own), height, *addresses), rows)
     energy = np.einsum("rc,rc->c", weights, weights) @ factored.importance.astype(np.float64)
     return Encoded(data, float(sums[:rows].sum()), float(energy))
 
@@ -94,6 +68,4 @@ def _turns(factored: Factored, type: TensorType) -> _Turns:
     upper = upper_factor(factored.costs[spans, order[:, :, None], order[:, None, :]])
     shares, moments = shares_and_costs(upper, upper_inverse(upper), run)
     costs = moments.diagonal(axis1=-2, axis2=-1).astype(np.float32).ravel()
-    return _Turns(
-        order.ravel(), shares.reshape(-1, SPAN).astype(np.float32), _emphasis(costs, type).ravel(), costs
-    )
+    return _Turns(order.ravel(), shares.reshape(-1, SPAN).astype(np.float32), emphasis_of(costs, type), costs)
