@@ -42,16 +42,15 @@ def regularised(x, factors):
 
 
 def textbook_gptq(weights, moments):
-    """Round to Q4_0's grid as the paper does: in order of importance, by the inverse's Cholesky factor."""
-    groups = weights.reshape(len(weights), -1, 32).astype(np.float64)
-    steps = np.take_along_axis(groups, abs(groups).argmax(axis=2)[..., None], 2)[..., 0] / -8
-    order = np.argsort(-moments.diagonal())
-    factor = np.linalg.cholesky(np.linalg.inv(moments[np.ix_(order, order)])).T
-    left = weights[:, order].astype(np.float64)
-    for i, step in enumerate(steps[:, order // 32].T):
+    """Round to Q4_0's grid as the paper does: from left to right, by the inverse's Cholesky factor."""
+    factor, left = np.linalg.cholesky(np.linalg.inv(moments)).T, weights.astype(np.float64)
+    for i in range(len(factor)):
+        if i % 32 == 0:
+            group = left[:, i : i + 32]
+            step = group[np.arange(len(group)), abs(group).argmax(axis=1)] / -8
         miss = left[:, i] - np.rint(left[:, i] / step).clip(-8, 7) * step
         left[:, i:] -= np.outer(miss / factor[i, i], factor[i, i:])
-    return left[:, order.argsort()]
+    return left
 
 
 @pytest.mark.parametrize("tensor_type", KINDS, ids=repr)
