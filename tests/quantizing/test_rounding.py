@@ -103,21 +103,30 @@ def test_an_expert_that_saw_next_to_nothing_leans_on_the_prior(tokens):
 @pytest.mark.parametrize("tensor_type", [Q4_0, Q4_K], ids=repr)
 def test_degenerate_inputs_bend_the_weights_little_more_than_their_imatrix_does(tensor_type):
     (weights, _), x, column = sample(), inputs(2048), np.arange(512)
-    massive = x.copy()
-    massive[0, [3, 300]] = 1e5
     cases = {
         "zeros": x * 0,
         "tiny": x * 1e-22,
         "huge": x * 1e16,
         "one direction": np.tile(x[:, :1], 512),
         "mostly dead": x * (column % 16 == 0),
-        "massive activations": massive,
+        "a massive column": np.where(column == 3, 1e5, x),
     }
     for name, case in cases.items():
         calibrated = encode_calibrated(weights, tensor_type, factored(case))
         plain = encode(weights, tensor_type, np.square(case, dtype=np.float64).mean(axis=0))
         ours, theirs = (loss(weights, each, tensor_type, np.eye(512)) for each in (calibrated, plain))
         assert ours < 2 * theirs, name
+
+
+def test_a_token_with_massive_activations_is_served_without_undoing_the_gain_for_the_rest():
+    (weights, _), x, unseen = sample(), inputs(2048), inputs(512)
+    x[0, [3, 300]] = 1e4
+    plain, calibrated = (
+        encode(weights, Q4_K, np.square(x).sum(axis=0)),
+        encode_calibrated(weights, Q4_K, factored(x)),
+    )
+    for judged_on in x, unseen:
+        assert loss(weights, calibrated, Q4_K, judged_on) < loss(weights, plain, Q4_K, judged_on)
 
 
 @pytest.mark.parametrize("tensor_type", KINDS, ids=repr)
