@@ -15,6 +15,9 @@ from numpy.typing import NDArray
 
 PANEL, SPAN = 256, 32  # columns. They are the two sizes of blocks, so no block straddles either.
 _PRIOR_TOKENS_PER_COLUMN = 1
+# A column is massive if it outweighs this many whole rows of typical ones. Attention's inputs have columns
+# that outweigh ten, and whose errors are well worth passing on.
+_MASSIVE_ROWS = 64
 
 
 class Factored(NamedTuple):
@@ -30,7 +33,7 @@ class Factored(NamedTuple):
 
 def factoring_bytes(columns: int) -> int:
     """Return the most memory that `factor_moments` takes, with its result and without its arguments."""
-    return 4 * columns * (columns + 6 * PANEL)
+    return 4 * columns * (columns + 8 * PANEL)
 
 
 def factor_moments(
@@ -40,9 +43,7 @@ def factor_moments(
     moments = _Regularised(sums, tokens, prior)
     columns = len(sums)
     if columns % SPAN:  # no block type fits such rows
-        return Factored(
-            moments.diagonal, np.arange(0), np.empty((0, 0), np.float32), np.empty((0, SPAN, SPAN))
-        )
+        return Factored(moments.diagonal, np.arange(0), np.empty(0, np.float32), np.empty(0))
     order = order_by(moments.diagonal, [SPAN] if columns % PANEL else [PANEL, SPAN])
     # Cholesky by panels, from the last. NumPy's own would hold the whole in float64, three times over.
     # The factor's transpose fills the triangle that the shares leave free.
@@ -65,6 +66,9 @@ class _Regularised:
 
     Errors are steered into the directions that the text seems to leave unused. The fewer tokens there are for
     each column, the more of those are only chance, and another text does use them.
+
+    To make up for a massive column's error, ordinary weights would have to move without bound. So its ties to
+    them are weakened by its excess. Those between equally massive columns stay.
     """
 
     def __init__(self, sums: NDArray[np.float32], tokens: float, prior: NDArray[np.float32] | None) -> None:
@@ -78,6 +82,7 @@ class _Regularised:
         typical = max(float(np.median(seen)), 1e-6 * float(np.mean(seen)), 1e-20)
         doubt = math.sqrt(len(sums) / max(tokens, 1))
         diagonal = np.asarray(seen * (1.01 + 0.25 * doubt) + typical * (0.05 + 0.6 * doubt))
+        self._excess = np.sqrt(np.maximum(seen / (_MASSIVE_ROWS * len(sums) * typical), 1)).astype(np.float32)
         self._level = float(diagonal.mean())
         self.diagonal: NDArray[np.float32] = (diagonal / self._level).astype(np.float32)
 
@@ -88,6 +93,9 @@ class _Regularised:
             spans = moments[rows].reshape(len(rows), -1, SPAN).take(columns[::SPAN] // SPAN, axis=1)
             spans *= weight / self._level
             result += spans.reshape(result.shape)
+        if self._excess.max() > 1:
+            ratios = self._excess[rows, None] / self._excess[columns]
+            result *= np.minimum(ratios, 1 / ratios, out=ratios)
         np.fill_diagonal(result[:, -len(rows) :], self.diagonal[rows])
         return result
 
