@@ -12,7 +12,7 @@ from ggrt.quantizing.gradients.backpropagation import Tape, backpropagate
 from ggrt.quantizing.gradients.rule import Run
 from ggrt.quantizing.gradients.sensitivity import no_sensitivities
 from ggrt.quantizing.matrices import matrices_of
-from ggrt.quantizing.samples import as_used, embedding_noise, fisher_noise
+from ggrt.quantizing.samples import as_used, embedding_noise, fisher_noise, score_noise
 from ggrt.quantizing.workers import Workers
 from ggrt.runtime.header import Header
 from tests.convert.quantizing import floats
@@ -175,6 +175,13 @@ def test_an_embeddings_noise_measures_cosine_distance(mean):
     squares = [np.vdot(embedding_noise(states, random, mean=mean), change) ** 2 for _ in range(2000)]
     cosine = one @ other / np.linalg.norm(one) / np.linalg.norm(other)
     assert np.mean(squares) / 2 == pytest.approx(1 - cosine, rel=0.1)
+
+
+def test_a_scores_noise_measures_its_squared_change():
+    random, change = np.random.default_rng(0), np.array([[3.0, 1.0], [9.0, 9.0]])
+    squares = [np.vdot(score_noise(change, random, asks=False), change) ** 2 for _ in range(500)]
+    assert np.mean(squares) == pytest.approx(3**2 + 1**2, rel=0.1)
+    assert np.vdot(score_noise(change, random, asks=True), change) == 3 - 1
 
 
 @pytest.mark.parametrize("sigmoid", [False, True])
