@@ -60,20 +60,21 @@ class Trials:
 
     def guessed(self, candidates: Candidates) -> Damages:
         """Try one type for each matrix, and take every further bit to quarter the squared error."""
-        self.tried({matrix: [_REFERENCE] for matrix, kinds in candidates.items() if _REFERENCE in kinds})
-
-        def guess(matrix: Matrix, kind: TensorType) -> float:
-            more_bits = 8 * (matrix.size(kind) - matrix.size(_REFERENCE)) / matrix.weights
-            return self._divergence(matrix, kind, self._errors[matrix][_REFERENCE] / 4**more_bits)
-
-        # Without that type, a matrix has only a few.
-        others = self.tried(
-            {matrix: kinds for matrix, kinds in candidates.items() if _REFERENCE not in kinds}
-        )
-        return {
-            matrix: others.get(matrix) or {kind: guess(matrix, kind) for kind in kinds}
+        # A matrix that cannot change to that type has only a few others, so they are all tried.
+        first = {
+            matrix: [_REFERENCE] if _REFERENCE in kinds and matrix.type is not _REFERENCE else kinds
             for matrix, kinds in candidates.items()
         }
+        known = self.tried(first)
+
+        def guess(matrix: Matrix, kind: TensorType) -> float:
+            if kind in known[matrix]:
+                return known[matrix][kind]
+            more_bits = 8 * (matrix.size(kind) - matrix.size(_REFERENCE)) / matrix.weights
+            errors = 0 if kind is matrix.type else self._errors[matrix][_REFERENCE] / 4**more_bits
+            return self._divergence(matrix, kind, errors)
+
+        return {matrix: {kind: guess(matrix, kind) for kind in kinds} for matrix, kinds in candidates.items()}
 
     def _divergence(self, matrix: Matrix, kind: TensorType, of_weights: float) -> float:
         """Add up the cost of a matrix's rounded weights and of its rounded input, for each scored token."""
