@@ -34,12 +34,15 @@ def locate(model: str | Path, progress: Progress | None = None) -> Path:
 
 def locate_unquantized(model: str | Path, progress: Progress | None = None) -> Path:
     """As `locate`, for a model to quantize or to measure against. A name with no quant means the original."""
-    if not (isinstance(model, str) and is_hub_name(model)):
-        return Path(model)
-    request = ModelRequest.parse(model)
-    return (
-        fetch_model(model, progress) if request.quant or request.file else _fetch_original(request, progress)
-    )
+    is_name = isinstance(model, str) and is_hub_name(model)
+    return fetch_unquantized(str(model), progress) if is_name else Path(model)
+
+
+def fetch_unquantized(spec: str, progress: Progress | None = None) -> Path:
+    request = ModelRequest.parse(spec)
+    if request.quant or request.file:
+        return fetch_model(spec, progress)
+    return _fetch_original(request, progress)
 
 
 def _fetch_original(request: ModelRequest, progress: Progress | None) -> Path:

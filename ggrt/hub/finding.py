@@ -42,7 +42,8 @@ def find(
             raise ModelError(
                 f"{repository.name} lacks the shard {missing[0]}", "choose another quant or repository"
             )
-        if path := downloaded(repository.name, files):
+        digests = {file: repository.files[file] for file in files}
+        if path := downloaded(repository.name, repository.commit, digests):
             logging.getLogger("ggrt").info("using llama.cpp's download, %s", path)
         else:
             path, *_ = [repository.fetch_weights(file, progress) for file in files]

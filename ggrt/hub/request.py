@@ -40,9 +40,8 @@ class ModelRequest(NamedTuple):
         if not (match := _SPEC.fullmatch(name) or (site and _PAGE.fullmatch(name))):
             raise InputError(f"{spec!r:.120} is not OWNER/NAME or OWNER/NAME:QUANT", f"try {DEFAULT_MODEL}")
         quant = (match[3] or "").upper()
-        return cls(
-            match[1], "" if quant == "LATEST" else quant, match[2] or ""
-        )  # Ollama's word for the default
+        is_default = quant == "LATEST"  # Ollama's word
+        return cls(match[1], "" if is_default else quant, match[2] or "")
 
     @property
     def conversion(self) -> str:

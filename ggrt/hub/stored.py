@@ -1,5 +1,6 @@
 """List and delete the models that are on this machine: downloads from the hub, and ggrt's conversions."""
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -64,6 +65,7 @@ class Store:
         self._caches: list[HFCacheInfo] = [scan_cache_dir(root) for root in cache_roots() if root.is_dir()]
         found = defaultdict(list)
         repositories = [repo for cache in self._caches for repo in cache.repos if repo.repo_type == "model"]
+        _warn_of_damaged({repo.repo_path.resolve() for repo in repositories})
         for files in (_conversions(), *map(_downloads, repositories)):
             for repository, file, kind, path in files:
                 found[repository, file, kind].append(path)
@@ -86,11 +88,17 @@ class Store:
         return items
 
     def remove(self, items: Sequence[Stored]) -> int:
-        """Delete items, and return the bytes freed. Content that another file shares is kept."""
+        """Delete items, and return the bytes freed. Content that is shared, or outside the cache, stays."""
         paths, freed = {path for item in items for path in item.paths}, 0
         for cache in self._caches:
-            revisions = (revision for repo in cache.repos for revision in repo.revisions)
-            files = [file for revision in revisions for file in revision.files if file.file_path in paths]
+            # The library deletes whatever a link leads to, which may be a file of the user's own.
+            files = [
+                file
+                for repo in cache.repos
+                for revision in repo.revisions
+                for file in revision.files
+                if file.file_path in paths and file.blob_path.parent.parent.samefile(repo.repo_path)
+            ]
             paths -= {file.file_path for file in files}
             deletion = cache.delete_files(*files)
             deletion.execute()
@@ -99,6 +107,15 @@ class Store:
             freed += path.lstat().st_size
             path.unlink()
         return freed
+
+
+def _warn_of_damaged(sound: set[Path]) -> None:
+    """Name the folders with GGUFs that the library has passed over, as it does for one broken link."""
+    for folder in (folder for root in cache_roots() for folder in root.glob("models--*")):
+        if folder.resolve() not in sound and any(folder.glob("snapshots/**/*.gguf")):
+            logging.getLogger("ggrt").warning(
+                "%s is damaged, so its models are left out; delete its broken links, or all of it", folder
+            )
 
 
 def _conversions() -> Iterator[tuple[str, str, Kind, Path]]:

@@ -1,6 +1,7 @@
 """Defaults from the user's TOML file and from llama.cpp's variables."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -125,6 +126,25 @@ def test_a_model_that_is_named_in_any_way_replaces_the_default(configure, monkey
         assert named() == [line[-1]]
     monkeypatch.setenv("LLAMA_ARG_HF_REPO", "e/f")
     assert named() == [line[-1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "repository", "file"),
+    [("", "c/d", "x.gguf"), ("", "c/d:Q8_0", None), ("hf-repo = 'a/b'", "c/d", None)],
+)
+def test_a_default_file_serves_only_a_repository_that_leaves_it_open(configure, text, repository, file):
+    configure(f"hf-file = 'x.gguf'\n{text}")
+    assert parsed("chat", "-hf", repository)["hub_file"] == file
+
+
+@pytest.mark.parametrize(
+    ("variable", "flags", "token"), [("", [], "file"), ("set", [], "set"), ("set", ["-hft", "flag"], "flag")]
+)
+def test_the_hubs_token_has_the_same_order_of_sources(configure, monkeypatch, variable, flags, token):
+    configure("hf-token = 'file'")
+    monkeypatch.setenv("HF_TOKEN", variable)
+    parsed("chat", *flags)
+    assert os.environ["HF_TOKEN"] == token
 
 
 def test_a_flag_overrides_its_rival_in_the_file(ggrt, configure):

@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,9 @@ from ggrt.chat import kept
 from ggrt.chat.saved import parse_chat
 from ggrt.cli.actions import speaker
 from ggrt.errors import OutOfMemoryError
+from ggrt.formats.prompt_cache import PromptCacheFile
+from ggrt.generate.text import stream_text
+from ggrt.runtime.header import Header
 from ggrt.storage import Output, WriteError
 from tests.cli.process import Screen
 from tests.tiny.builder import TinyModel
@@ -69,6 +73,34 @@ def test_the_command_line_overrides_what_a_chat_remembers(chat):
     chat("/set temp 2;/set top-k 7;/system Old;one", *MODEL, "--session", "a")
     shown = chat("/show", "--session", "a", "-sys", "New").err
     assert re.search(r"settings: .*temp 0.0, top-k 7,.*\nsystem: New\nkept: as a", shown)
+
+
+def test_a_preset_overrides_what_a_chat_remembers_and_other_defaults_do_not(chat, tmp_path, monkeypatch):
+    chat("/set top-k 7;one", *MODEL, "--session", "a")
+    keys = f"model = '{OTHER.path}'\ntop-k = 9\n"
+    (tmp_path / "config.toml").write_text(f"{keys}[presets.p]\n{keys}")
+    monkeypatch.setenv("GGRT_CONFIG", str(tmp_path / "config.toml"))
+    for flags, model, top_k in (([], TINY, 7), (["--preset", "p"], OTHER, 9)):
+        shown = chat("/show", "--session", "a", *flags).err
+        assert f"model: {model.path}," in shown and f"top-k {top_k}," in shown
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "/keep a;one;{secret};/undo",
+        "one;{secret};/undo;/keep a",
+        "/keep a;one;/read secret.txt;two;/undo;/undo",
+        "one;/save saved;{secret};/keep a;/load saved;/keep b",
+    ],
+)
+def test_what_was_taken_back_does_not_stay_in_the_cache(chat, folder, lines):
+    secret = "the key is under the mat"
+    Path("secret.txt").write_text(secret)
+    assert chat(lines.format(secret=secret), *MODEL).status == 0
+    with PromptCacheFile(max(folder.glob("*.cache"))) as file:
+        text = "".join(stream_text(Header.read(TINY.path).tokenizer, file.tokens))
+    assert "one" in text and "mat" not in text
 
 
 def test_keep_names_a_chat_part_way_and_never_takes_anothers_name(chat, folder):

@@ -139,3 +139,9 @@ def test_no_file_is_lost_or_repeated(chat, lines, expected):
     make("a", "b")
     make("large", text="q " * 300)
     assert chat(lines)[0] == expected
+
+
+def test_an_empty_name_is_not_the_working_folder(chat):
+    make("a")
+    sent, said = chat('/read "";q')
+    assert sent == ["q"] and "a name is empty" in said

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from ggrt import Model
 from ggrt.errors import InputError
-from ggrt.fetching import fetch_model
+from ggrt.fetching import fetch_model, fetch_unquantized
 from ggrt.hub import ModelRequest, is_hub_name
 from tests.cli.conftest import ggrt  # noqa: F401
 from tests.hub.server import REPO, offer, offer_checkpoint
@@ -97,11 +97,14 @@ def test_a_file_a_token_and_no_network(run, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "")
     offer(hub, "tiny-Q4_K_M.gguf", *SHARDS)
     assert "--offline" in run("info", "-hf", REPO, "--offline").err
+    assert "--offline" in run("pull", REPO, "--offline").err
     assert not hub.requests
     run("info", "--hf-repo", f"{REPO}:Q4_K_M", "--hf-file", SHARDS[0], "--hf-token", "hf_secret")
     assert hub.downloads == list(SHARDS)
     assert {request["Authorization"] for request in hub.requests} == {"Bearer hf_secret"}
-    assert "did you mean tiny-Q4_K_M.gguf?" in run("info", "-hf", REPO, "-hff", "tiny-q4_k_m.gguf").err
+    assert (
+        "did you mean tiny-Q4_K_M.gguf?" in run("info", "-hf", f"hf://{REPO}", "-hff", "tiny-q4_k_m.gguf").err
+    )
     assert "secret" not in run("info", REPO, "-hft", "secret\n").err
 
 
@@ -157,11 +160,46 @@ def test_a_conversion_is_listed_with_its_last_use_and_removed_with_its_checkpoin
     assert fetch_model(REPO).is_file()
 
 
-@pytest.mark.parametrize("layout", ["owner_tiny_{flat}", "models--owner--tiny/snapshots/abc/{file}"])
+def test_rm_of_a_link_leaves_the_users_own_file(run, hub, tmp_path):
+    offer(hub, "tiny-Q4_0.gguf")
+    (own := tmp_path / "own.gguf").write_text("mine")
+    (link := fetch_model(REPO).with_name("tiny-Q8_0.gguf")).symlink_to(own)
+    assert run("rm", f"{REPO}:Q8_0").status == 0
+    assert own.read_text() == "mine" and not link.is_symlink()
+
+
+def test_a_repository_that_cannot_be_listed_is_named(run, hub):
+    offer(hub, "tiny-Q4_0.gguf")
+    path = fetch_model(REPO)
+    assert not run("list").err
+    path.with_name("tiny-Q8_0.gguf").symlink_to("gone")
+    assert "models--owner--tiny is damaged" in run("list").err
+
+
+def test_a_plan_for_compare_has_the_models_that_compare_would_take(run, hub, tmp_path):
+    offer_checkpoint(hub, tmp_path)
+    by_name = run("plan", "--for", "compare", REPO, "--quants", f"{REPO}:Q8_0", "--ram", "4GiB")
+    by_path = run(
+        "plan", "--for", "compare", fetch_unquantized(REPO), "--quants", fetch_model(REPO), "--ram", "4GiB"
+    )
+    assert (by_name.status, by_name.out) == (0, by_path.out)
+
+
+def test_llama_cpps_snapshot_is_used_until_the_file_changes(run, hub, tmp_path):
+    offer(hub, "tiny-Q4_0.gguf")
+    theirs = huggingface_hub.hf_hub_download(REPO, "tiny-Q4_0.gguf", cache_dir=tmp_path / "llama-cache")
+    hub.commit = "1" * 40
+    assert run("pull", REPO).out.strip() == theirs
+    hub.commit, hub.files["tiny-Q4_0.gguf"] = "2" * 40, b"newer"
+    assert Path(run("pull", REPO).out.strip()).read_bytes() == b"newer"
+
+
+@pytest.mark.parametrize("layout", ["owner_tiny_{flat}", "models--owner--tiny/snapshots/{commit}/{file}"])
 def test_what_llama_cpp_downloaded_is_not_fetched_again(hub, tmp_path, layout):
     offer(hub, *SHARDS)
     paths = [
-        tmp_path / "llama-cache" / layout.format(file=file, flat=file.replace("/", "_")) for file in SHARDS
+        tmp_path / "llama-cache" / layout.format(commit=hub.commit, file=file, flat=file.replace("/", "_"))
+        for file in SHARDS
     ]
     for path in paths:
         path.parent.mkdir(parents=True, exist_ok=True)

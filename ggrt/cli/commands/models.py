@@ -5,7 +5,7 @@ from datetime import datetime
 import click
 
 from ggrt.cli import terminal
-from ggrt.cli.options.model import token_option
+from ggrt.cli.options.model import offline_option, token_option
 from ggrt.cli.options.parsing import Command
 from ggrt.formatting import table
 
@@ -13,6 +13,7 @@ from ggrt.formatting import table
 @click.command("pull", cls=Command)
 @click.argument("names", metavar="OWNER/NAME[:QUANT]...", nargs=-1, required=True)
 @token_option
+@offline_option
 def pull(names: tuple[str, ...]) -> None:
     """Download models from the Hugging Face hub, or bring them up to date, and print their files."""
     from ggrt.fetching import fetch_model

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,7 +14,7 @@ from ggrt.cli.options.defaults import source_of
 from ggrt.cli.options.drafting import DraftFlags, drafting_options
 from ggrt.cli.options.flags import commands_of
 from ggrt.cli.options.jobs import CHUNK_TOKENS, memory_option
-from ggrt.cli.options.model import ModelSource, model_options
+from ggrt.cli.options.model import ModelSource, locate, model_options
 from ggrt.cli.options.parsing import Command, option_group
 from ggrt.cli.options.remedies import as_flag
 from ggrt.cli.options.sampling import sampling_options
@@ -66,7 +65,7 @@ class _Slots:
     "By default chat, or embed for a model that cannot.",
 )
 @repeated_option(
-    "--quants", read=values.listed(Path), metavar="FILE,...", help="The other models of --for compare."
+    "--quants", read=values.listed(str), metavar="FILE,...", help="The other models of --for compare."
 )
 @chunks_option
 @click.option("--process-output", is_flag=True, help="With --for imatrix, collect for the output layer too.")
@@ -86,7 +85,7 @@ def command(
     vram: tuple[int, ...],
     ram: int | None,
     purpose: str | None,
-    quants: tuple[Path, ...],
+    quants: tuple[str, ...],
     chunks: int | None,
     process_output: bool,
     explain: bool,
@@ -120,7 +119,8 @@ def command(
     if purpose in _JOBS and not source_of("context"):
         settings = replace(settings, context=CHUNK_TOKENS)
     any_kind = purpose in (None, "serve", "embed")
-    model, *others = (read_model(path, settings, any_kind=any_kind) for path in (source.locate(), *quants))
+    paths = source.locate(original=purpose == "compare"), *map(locate, quants)
+    model, *others = (read_model(path, settings, any_kind=any_kind) for path in paths)
     if drafts != DraftFlags() and not (model.writes_text and purpose in (None, "chat", "main", "serve")):
         raise click.UsageError(
             f"this is a plan for {purpose or 'embed'}, which has no drafts; leave out their flags"

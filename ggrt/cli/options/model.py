@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from ggrt.cli import terminal
+from ggrt.cli.options.defaults import source_of
 from ggrt.cli.options.parsing import at_most_one, option_group
 
 
@@ -37,7 +38,9 @@ class ModelSource:
     def name(self) -> str | None:
         """The model as the user named it, if they did."""
         if self.hub_name is not None and self._file_in_repository is not None:
-            return f"{self.hub_name.rsplit(':', 1)[0]}:{self._file_in_repository}"
+            from ggrt.hub import ModelRequest
+
+            return f"{ModelRequest.parse(self.hub_name).repository}:{self._file_in_repository}"
         return next((each for each in (self.model, self.model_path, self.hub_name) if each is not None), None)
 
     @property
@@ -51,16 +54,16 @@ class ModelSource:
         """A name that leads to the same model from any folder."""
         return self.name if self.name and self.is_on_hub else str(self.locate().absolute())
 
-    def locate(self) -> Path:
-        """Return the model's file, fetching it first if need be."""
+    def locate(self, *, original: bool = False) -> Path:
+        """Return the model's file, fetching it first if need be. With `original`, no quant means floats."""
         if self.name is None:
             raise click.UsageError("no model is named; give -m FILE or -hf OWNER/NAME")
         if not self.is_on_hub:
             return Path(self.name)
-        from ggrt.fetching import fetch_model
+        from ggrt.fetching import fetch_model, fetch_unquantized
 
         with terminal.progress() as progress:
-            return fetch_model(self.name, progress)
+            return (fetch_unquantized if original else fetch_model)(self.name, progress)
 
 
 def locate(name: str) -> Path:
@@ -84,8 +87,9 @@ def _go_offline(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
         ctx.with_resource(_offline())
 
 
-def _use_token(_: click.Context, __: click.Parameter, token: str | None) -> None:
-    if token:
+def _use_token(_: click.Context, parameter: click.Parameter, token: str | None) -> None:
+    is_typed = source_of(str(parameter.name)) == "flag"
+    if token and (is_typed or not os.environ.get("HF_TOKEN")):  # the variable overrides the file of defaults
         if not (token.isascii() and token.isprintable()):  # an HTTP library's complaint would quote it
             raise click.BadParameter("it has characters that no token has")
         os.environ["HF_TOKEN"] = token
