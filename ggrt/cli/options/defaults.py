@@ -53,6 +53,8 @@ def fill_in(ctx: click.Context, command: click.Command, typed: Mapping[Any, obje
     taken: dict[str, Default] = {}
     ctx.meta[_TAKEN], ctx.default_map = taken, {}
     for layer in layers:
+        if any(each.flag in settled for each in layer if "--hf-repo" in options[each.flag].opts):
+            settled.add("--hf-file")  # it names a file of the repository that was overridden
         for default in [each for each in layer if settled.isdisjoint(options[each.flag].opts)]:
             option = options[default.flag]
             assert option.name
@@ -85,6 +87,8 @@ def _overridden(parameter: click.Parameter, value: object) -> set[str]:
         given = {"--model"}
     else:
         given = set(parameter.secondary_opts if value is False else parameter.opts)
+    if "--hf-repo" in given and ":" in str(value):  # a quant chooses the file too
+        given.add("--model")
     rules = [*zip(_RIVALS, _RIVALS, strict=True), *_OVERRIDING]
     losers = [others.split() for flags, others in rules if not given.isdisjoint(flags.split())]
     return set(parameter.opts).union(*losers)
