@@ -19,9 +19,7 @@ _LISTED, _NAMED = 12, 4  # the most files that get a line each, and that one lin
 
 class Attachments:
     def __init__(self) -> None:
-        self._reads: list[
-            dict[str, str]
-        ] = []  # for each /read, the files as the model will see them, by name
+        self._reads: list[dict[str, str]] = []  # each /read's files by name, as the model will see them
 
     @property
     def files(self) -> dict[str, str]:
@@ -95,6 +93,8 @@ def _texts(typed: str, search: Search) -> Iterator[tuple[Path, str]]:
     if not os.path.exists(typed_path(typed)):  # noqa: PTH110
         with suppress(ValueError):  # a lone quote is part of a name
             names = shlex.split(typed, posix=os.name == "posix")
+    if "" in names:  # as a Path, it would be the working folder
+        raise InputError("a name is empty", "name a file, a folder or a glob such as *.md")
     for path in map(typed_path, names):
         if path.exists() and not path.is_dir():  # a file that is named is read, whatever it is
             yield path, read_text(path)

@@ -193,6 +193,10 @@ class Chat:
             terminal.tell(f"> {excerpt(without_files(question)[0], 200)}")
             self._speaker.display.reply(mark_reasoning([Piece(reply)], ""))
 
+    def _trim_cache(self) -> None:
+        if self._keeper.name and self._speaker.is_loaded:
+            self._keeper.trim_cache(self._speaker, self._conversation.prompt_for(self._files.before("")))
+
     def _chat(self) -> SavedChat:
         return SavedChat(self._conversation.system, list(self._conversation.turns))
 
@@ -221,6 +225,7 @@ class Chat:
             question, files = without_files(self._conversation.undo().question)
             terminal.tell(f"Taken back: {excerpt(question)}")
             self._files.restore(files)
+        self._trim_cache()
 
     def _regen(self) -> None:
         self._stream(self._conversation.reply_again(self._talk.prompting.max_tokens))
@@ -296,6 +301,7 @@ class Chat:
 
     def _keep(self, name: str) -> None:
         self._keeper.rename(name.strip("'\""), self._kept())
+        self._trim_cache()
         terminal.tell(
             f"Each turn is saved. To go on later: ggrt chat --session {shlex.quote(self._keeper.name or '')}"
         )
@@ -311,6 +317,7 @@ class Chat:
         self._conversation.system = system if self._own_system is None else self._own_system
         self._conversation.restart(turns)
         self._stored = [chat]
+        self._trim_cache()
         if system not in (None, self._conversation.system):
             terminal.tell("Your system message stays, in place of the file's.")
         last = f", ending with: {excerpt(turns[-1].reply)}" if turns else "."

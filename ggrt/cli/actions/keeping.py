@@ -115,6 +115,16 @@ class Keeper:
             terminal.warning(f"the chat's cache was not saved: {_worded(error)}")
         prune_caches()
 
+    def trim_cache(self, speaker: Speaker, prompt: list[int]) -> None:
+        """Keep only the start of the next prompt, so that what was taken back does not stay on the disk."""
+        assert self._chat
+        speaker.generator.abandon()
+        sequence = speaker.generator.sequence
+        sequence.truncate(common_prefix(sequence.tokens, prompt))
+        if not self._cached or common_prefix(self._cached, prompt) < len(self._cached):
+            self._chat.cache.unlink(missing_ok=True)
+            self._cached = []
+
     def forget_cache(self) -> None:
         """Note that the cache is another model's."""
         self._cached = []

@@ -77,8 +77,9 @@ class Talk:
 
 
 def was_typed(*parameters: str) -> bool:
-    """Tell whether the command line gave any of these, rather than a variable or a file of defaults."""
-    return "flag" in map(source_of, parameters)
+    """Tell whether the command line gave any of these, by a flag or by the preset that it names."""
+    sources = filter(None, map(source_of, parameters))
+    return any(source == "flag" or "[presets." in source for source in sources)
 
 
 def talk_options(*, conversation: bool | None, help: str) -> Decorator:
