@@ -12,7 +12,6 @@ from ggrt_cuda.geometry import Size, round_up
 from ggrt_cuda.layout import cache_sizes
 
 _GROUP = 16  # quantized entries, whose codes all come before their scales
-_SCALE_BYTES = 2
 
 
 class _Padded(NamedTuple):
@@ -28,9 +27,9 @@ class _Padded(NamedTuple):
 
 
 class _Grouped(NamedTuple):
-    """The layout of quantized entries: in groups, with all their codes before all their scales.
+    """The layout of quantized entries: in groups, with all their codes before all their other fields.
 
-    Four-bit codes are signed and in order here. A plain row adds 8 to each, and pairs code i with i + 16.
+    Nibbles are in order here, and Q4_0's are signed. A plain row pairs nibble i with i + 16.
     """
 
     offset: int
@@ -41,23 +40,28 @@ class _Grouped(NamedTuple):
         groups = stored.reshape(-1, _GROUP * self.entry_bytes)
         split = groups.shape[1] // self.type.block_bytes * self._code_bytes
         codes: NDArray[Any] = groups[:, :split].reshape(-1, self._code_bytes)
-        if self.type is TensorType.Q4_0:
-            nibbles = np.stack([codes & 15, codes >> 4], axis=-1).reshape(-1, 32) ^ 8
+        if self.type is not TensorType.Q8_0:
+            nibbles = np.stack([codes & 15, codes >> 4], axis=-1).reshape(-1, 32) ^ self._sign
             codes = nibbles[:, :16] | nibbles[:, 16:] << 4
-        return np.hstack([groups[:, split:].reshape(-1, _SCALE_BYTES), codes]).reshape(-1, self.entry_bytes)
+        others = groups[:, split:].reshape(-1, self.type.block_bytes - self._code_bytes)
+        return np.hstack([others, codes]).reshape(-1, self.entry_bytes)
 
     def from_rows(self, rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
         codes: NDArray[Any]
-        scales, codes = np.hsplit(rows.reshape(-1, self.type.block_bytes), [_SCALE_BYTES])
-        if self.type is TensorType.Q4_0:
-            nibbles = np.hstack([codes & 15, codes >> 4]) ^ 8
+        others, codes = np.hsplit(rows.reshape(-1, self.type.block_bytes), [-self._code_bytes])
+        if self.type is not TensorType.Q8_0:
+            nibbles = np.hstack([codes & 15, codes >> 4]) ^ self._sign
             codes = nibbles[:, ::2] | nibbles[:, 1::2] << 4
         groups = len(rows) // _GROUP
-        return np.hstack([codes.reshape(groups, -1), scales.reshape(groups, -1)]).reshape(-1)
+        return np.hstack([codes.reshape(groups, -1), others.reshape(groups, -1)]).reshape(-1)
 
     @property
     def _code_bytes(self) -> int:
-        return self.type.block_bytes - _SCALE_BYTES
+        return 32 if self.type is TensorType.Q8_0 else 16
+
+    @property
+    def _sign(self) -> int:
+        return 8 if self.type is TensorType.Q4_0 else 0
 
 
 def entry_layouts(slot: CacheSlot, shape: CacheShape) -> tuple[EntryLayout, ...]:

@@ -33,16 +33,19 @@ def _for_caches(card: Card) -> Iterator[Kernel]:
     Attention has an instance for every size of head, so these are the sizes that need the most registers.
     """
     halves, floats, blocks = ("F16Entry", "F16Entry"), ("F32Entry", "F32Entry"), ("Q8_0Entry", "Q4_0Entry")
+    nibbles = "Q5_1Entry", "IQ4_NLEntry"  # the most fields, and the most arithmetic
     for entries in (halves, floats):
         yield from (Kernel("cache.cu", name, entries) for name in ("rotate_and_store", "shift_cache"))
         for size, sharing in ((128, 4), (geometry.MOST_HEAD, 1)):
             yield Kernel("attend_split.cu", "attend_split", (*entries, *Teams.of(size, sharing)))
-    for entry in blocks:
+    for entry in (*blocks, *nibbles):
         yield from (Kernel("cache.cu", name, (entry,)) for name in ("store_blocks", "shift_blocks"))
-    yield Kernel("attend_split.cu", "attend_split", (*blocks, *Teams.of(128, 4)))
+    for entries in (blocks, nibbles):
+        yield Kernel("attend_split.cu", "attend_split", (*entries, *Teams.of(128, 4)))
     for entries, slot, rows in (
         (halves, CacheSlot(1, 128, 128), 1),
         (blocks, CacheSlot(1, 128, 128), 512),
+        (nibbles, CacheSlot(1, 128, 128), 512),
         (halves, CacheSlot(1, 256, 256), 512),
         (halves, CacheSlot(1, 576, 512, latent=True), 1),
         (2 * blocks[:1], CacheSlot(1, 576, 512, latent=True), 512),

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from ggrt.api.boundary import PublicCall
 from ggrt.errors import refuse
 from ggrt.fetching import locate
-from ggrt.formats.blocks import TensorType
+from ggrt.formats.blocks import CACHE_TYPES, TensorType
 from ggrt.runtime.devices import ALL_LAYERS, GpuSettings
 from ggrt.runtime.settings import MAX_LORA_SCALE, SPEC_TYPES, Corrections, Drafting, Lora, Settings
 from ggrt.sampling.settings import Sampling
-from ggrt.scheduler.work import CACHE_TYPES, MAX_SEQUENCES
+from ggrt.scheduler.work import MAX_SEQUENCES
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Tokens: TypeAlias = Sequence[SupportsIndex] | NDArray[np.integer[Any]]

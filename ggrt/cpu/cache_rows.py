@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ggrt.cpu.kernels.cache import CacheLayout
 from ggrt.cpu.kernels.entries import KEY_PANEL
+from ggrt.cpu.kernels.entry_blocks import FORMATS
 from ggrt.formats.blocks import TensorType
 from ggrt.graph.values import CacheShape, CacheSlot
 from ggrt.scheduler.backend import CacheBuffer
@@ -32,8 +33,9 @@ class Panels(NamedTuple):
         """Return where in a panel each byte of its rows is, as (lanes * entry_bytes,)."""
         byte = np.arange(self.entry_bytes)
         within = byte % self.type.block_bytes
-        if self.type.quantized:  # a scale of two bytes, then codes of one
-            width, inside = np.where(within < 2, 2, 1), np.where(within < 2, within, 0)
+        if self.type.quantized:  # halves, and then single bytes
+            is_half = within < 2 * FORMATS[self.type].halves
+            width, inside = np.where(is_half, 2, 1), np.where(is_half, within % 2, 0)
         else:
             width, inside = np.full_like(byte, self.type.block_bytes), within
         return np.ravel((byte - inside) * self.lanes + np.arange(self.lanes)[:, None] * width + inside)

@@ -16,5 +16,9 @@ def widen(isa: Isa, float_type: TensorType, stored: Vec) -> Vec:
 
 
 def narrow(isa: Isa, float_type: TensorType, values: Vec) -> Vec:
-    assert float_type in (TensorType.F16, TensorType.F32)
+    if (
+        float_type is TensorType.BF16
+    ):  # to the nearest, with ties to even. That could carry a NaN into the sign
+        bits = values.view(I32)
+        return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).where(values.equals(values), 0x7FC0).to(I16)
     return isa.narrow_half(values) if float_type is TensorType.F16 else values

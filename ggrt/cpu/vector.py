@@ -149,9 +149,13 @@ class Vec:
     def sum(self) -> "Vec":
         return self.reduce(Vec.__add__)
 
+    def bits(self) -> "Vec":
+        """Pack a comparison into an integer, with a bit for each lane."""
+        return Vec(self.builder, self.builder.bitcast(self.ir, ir.IntType(self.lanes)))
+
     def any(self) -> "Vec":
         """Return whether a comparison holds in some lane."""
-        return Vec(self.builder, self.builder.bitcast(self.ir, ir.IntType(self.lanes))).equals(0) ^ 1
+        return self.bits().equals(0) ^ 1
 
     def call(self, name: str, element: Type, *others: "Vec") -> "Vec":
         """Call an LLVM intrinsic on this and `others`. The result is as many bits, of `element`."""

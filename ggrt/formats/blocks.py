@@ -63,3 +63,9 @@ def type_name(code: int) -> str:
     from gguf import GGMLQuantizationType
 
     return next((known.name for known in GGMLQuantizationType if known.value == code), f"number {code}")
+
+
+# Those that a KV cache can have, from the largest down.
+CACHE_TYPES = tuple(
+    TensorType[name] for name in ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL")
+)

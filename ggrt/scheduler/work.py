@@ -5,14 +5,13 @@ from enum import Flag, auto
 from typing import NamedTuple
 
 from ggrt.errors import InputError, use
-from ggrt.formats.blocks import TensorType
+from ggrt.formats.blocks import CACHE_TYPES, TensorType
 from ggrt.graph.graph import Graph
 
 MAX_CONTEXT = 1 << 24  # positions become f32 angles, and are exact up to here
 MAX_MICRO_BATCH = 1 << 16
 MAX_SEQUENCES = 1 << 12
 MAX_DRAFT = 31  # tokens. A step with drafts has at most one more, so it never streams weights to a GPU
-CACHE_TYPES = (TensorType.F32, TensorType.F16, TensorType.Q8_0, TensorType.Q4_0)
 
 
 class Want(Flag):

@@ -1,4 +1,4 @@
-// Attention without tensor cores: for cards that have none, and for F32 caches.
+// Attention without tensor cores: for cards that have none, and for F32 and BF16 caches.
 //
 // A block has one split of the keys that a token sees, and HEADS query heads that share them. A team of
 // LANES lanes has a key at a time, each lane SLICES slices of eight values. Everything is f32.

@@ -1,4 +1,4 @@
-// Flash attention on the tensor cores, for any batch over any cache but F32. Sums and softmax are f32.
+// Flash attention on the tensor cores, for any batch over F16 or quantized entries. Sums are f32.
 //
 // The rows of the products are the queries that read one KV head: a token's heads, then the next token's.
 // So all of them share each tile of keys and values that passes through shared memory. A block has TEAMS

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cache_blocks.cuh"
+#include "cache_nibbles.cuh"
 
 struct Cache {
     u8* keys;
@@ -54,6 +55,34 @@ struct F16Entry {
         INLINE float at(int i) const {
             const u32 words[] = {bits.x, bits.y, bits.z, bits.w};
             return from_half(words[i / 2] >> i % 2 * 16);
+        }
+    };
+
+    INLINE const Slice& slice(int i) const { return reinterpret_cast<const Slice*>(values)[i]; }
+};
+
+struct BF16Entry {
+    static constexpr bool MIXED = false;
+
+    u16* values;
+
+    INLINE BF16Entry(u8* entries, u64 entry, int size)
+        : values(reinterpret_cast<u16*>(entries) + entry * padded_size(size)) {}
+
+    INLINE float get(int column) const { return __uint_as_float(u32(values[column]) << 16); }
+
+    // To the nearest, with ties to even. Rounding could carry a NaN into the sign.
+    INLINE void set(int column, float value) const {
+        const u32 bits = __float_as_uint(value);
+        values[column] = value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
+    }
+
+    struct Slice {
+        uint4 bits;
+
+        INLINE float at(int i) const {
+            const u32 words[] = {bits.x, bits.y, bits.z, bits.w};
+            return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
         }
     };
 

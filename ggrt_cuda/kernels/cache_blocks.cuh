@@ -4,7 +4,7 @@
 
 #include "reduce.cuh"
 
-constexpr int MIXED_VALUES = 32;
+constexpr int MIXED_VALUES = 32, ENTRY_GROUP = 16;
 
 // Multiply by `factor` times Sylvester's matrix of +-1. Doing it twice multiplies by MIXED_VALUES.
 INLINE void mix(float* slice, float factor) {
@@ -24,12 +24,30 @@ INLINE void mix(float* slice, float factor) {
     }
 }
 
+INLINE float block_greatest(const float (&values)[8], float sign = 1) {
+    float greatest = sign * values[0];
+    UNROLL for (int i = 0; i < 8; i++) greatest = max(greatest, sign * values[i]);
+    return reduce_lanes<Max, 4>(greatest);
+}
+
+// The largest magnitude in a block. Compared as integers, NaN is the largest, and so it reaches the scale.
+INLINE float block_peak(const float (&values)[8]) {
+    int magnitude = 0;
+    UNROLL for (int i = 0; i < 8; i++) magnitude = max(magnitude, __float_as_int(values[i]) & 0x7fffffff);
+    return __int_as_float(reduce_lanes<Max, 4>(magnitude));
+}
+
+// The scale that gives the side with the peak the lowest level, which has no positive twin.
+INLINE float lowest_at_peak(const float (&values)[8], float peak, float lowest) {
+    return peak / (block_greatest(values) >= peak ? lowest : -lowest);
+}
+
 // `Codes` is the integer that holds a slice's eight signed codes. Entries come in groups, with all their
 // codes before all their scales, so that both are aligned and nothing is wasted.
 template <class Codes>
 struct BlockEntry {
     static constexpr bool MIXED = true;
-    static constexpr int BITS = sizeof(Codes), GROUP = 16;
+    static constexpr int BITS = sizeof(Codes);
 
     Codes* codes;
     u16* scales;
@@ -39,10 +57,10 @@ struct BlockEntry {
     }
 
     INLINE BlockEntry(u8* entries, u64 entry, int size) {
-        const int slices = size / 8, blocks = size / MIXED_VALUES, place = entry % GROUP;
+        const int slices = size / 8, blocks = size / MIXED_VALUES, place = entry % ENTRY_GROUP;
         u8* group = entries + (entry - place) * bytes(size);
         codes = reinterpret_cast<Codes*>(group) + place * slices;
-        scales = reinterpret_cast<u16*>(group + GROUP * slices * sizeof(Codes)) + place * blocks;
+        scales = reinterpret_cast<u16*>(group + ENTRY_GROUP * slices * sizeof(Codes)) + place * blocks;
     }
 
     struct Slice {
@@ -81,15 +99,8 @@ struct BlockEntry {
 
     static INLINE Slice encode(float (&values)[8]) {
         mix(values, 1);
-        int magnitude = 0;  // compared as integers, NaN is the largest, and so it reaches the scale
-        float greatest = values[0];
-        UNROLL for (int i = 0; i < 8; i++) {
-            magnitude = max(magnitude, __float_as_int(values[i]) & 0x7fffffff);
-            greatest = max(greatest, values[i]);
-        }
-        const float peak = __int_as_float(reduce_lanes<Max, 4>(magnitude));
-        // With four bits, the side that has the peak gets the code -8, which has no positive twin.
-        const float scale = peak / (BITS == 8 ? 127 : reduce_lanes<Max, 4>(greatest) >= peak ? -8 : 8);
+        const float peak = block_peak(values);
+        const float scale = BITS == 8 ? peak / 127 : lowest_at_peak(values, peak, -8);
         const float inverse = peak > 1e-30f ? 1 / scale : 0;
         Slice slice = {0, to_half(scale)};
         UNROLL for (int i = 0; i < 8; i++) {

@@ -1,38 +1,21 @@
-// The types in which a nibble picks one of 16 levels. The levels stay in registers, as operands of `permute`.
+// The types in which a nibble picks one of 16 levels.
 #pragma once
 
 #include "formats_small.cuh"
+#include "levels.cuh"
 
-// Sixteen signed bytes, the first in the low bits of A.
-template <u32 A, u32 B, u32 C, u32 D>
-struct Levels {
-    // Those of a word's four low nibbles, and those of its four high ones.
-    static INLINE void look_up(u32 nibbles, u32& of_low, u32& of_high) {
-        const u32 places = nibbles & 0x77777777, sides = 0x32103210 | (nibbles >> 1 & 0x44444444);
-        u32 picked[2];
-        UNROLL for (int i = 0; i < 2; i++) {
-            const u32 place = places >> 16 * i;
-            picked[i] = permute(permute(A, B, place), permute(C, D, place), sides >> 16 * i);
-        }
-        of_low = permute(picked[0], picked[1], 0x6420);
-        of_high = permute(picked[0], picked[1], 0x7531);
-    }
-
-    // Of nibbles that are laid out as Q4_0's.
-    static INLINE Integers of(const u32 (&quants)[4], float scale) {
-        Integers group;
-        UNROLL for (int i = 0; i < 4; i++) look_up(quants[i], group.words[i], group.words[i + 4]);
-        group.set_scale(scale);
-        return group;
-    }
-};
-
-using UnevenLevels = Levels<0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535>;  // -127 to 113
-using FloatLevels = Levels<0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc>;   // E2M1, doubled to be whole
+// Of nibbles that are laid out as Q4_0's.
+template <class Table>
+INLINE Integers leveled(const u32 (&quants)[4], float scale) {
+    Integers group;
+    UNROLL for (int i = 0; i < 4; i++) Table::look_up(quants[i], group.words[i], group.words[i + 4]);
+    group.set_scale(scale);
+    return group;
+}
 
 struct IQ4_NL : SmallBlocks<4> {
     static INLINE Integers unpack(const Packed& packed, int) {
-        return UnevenLevels::of(packed.quants, from_half(packed.tail[0]));
+        return leveled<UnevenLevels>(packed.quants, from_half(packed.tail[0]));
     }
 };
 
@@ -52,7 +35,7 @@ struct IQ4_XS {
     static INLINE Integers unpack(const Packed& packed, u32 number) {
         const int low = packed.tail[1] >> number % 8 * 4 & 15;
         const int high = packed.tail[0] >> 16 + number % 8 * 2 & 3;
-        return UnevenLevels::of(packed.quants, from_half(packed.tail[0]) * (low + 16 * high - 32));
+        return leveled<UnevenLevels>(packed.quants, from_half(packed.tail[0]) * (low + 16 * high - 32));
     }
 };
 
@@ -72,7 +55,7 @@ struct MXFP4 {
     static INLINE Integers unpack(const Packed& packed, int) {
         // 2 ** (exponent - 128), the least two of which are subnormal.
         const u32 bits = packed.exponent < 2 ? packed.exponent + 1 << 21 : packed.exponent - 1 << 23;
-        Integers group = FloatLevels::of(packed.quants, __uint_as_float(bits));
+        Integers group = leveled<FloatLevels>(packed.quants, __uint_as_float(bits));
         group.lift = 4;  // so that a scale vanishes only when all of its weights would
         return group;
     }

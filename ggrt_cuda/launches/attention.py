@@ -28,7 +28,8 @@ def attention(site: Site, op: ops.Attention, node: Node) -> Iterator[Launch]:
         kernel = Kernel(f"{name}.cu", name, parameters, dynamic_shared=geometry.shared_bytes > 0)
         return Launch(kernel, geometry, common | more, describe(node))
 
-    halves = TensorType.F32 not in (shape.key_type, shape.value_type)  # f32 asks for more than f16 products
+    # Products of f16 have neither the precision of f32 nor the range of bf16.
+    halves = {TensorType.F32, TensorType.BF16}.isdisjoint((shape.key_type, shape.value_type))
     if halves and (tiled := shapes.tiled_launches(card, op, tokens, site.split.decodes)):
         first, first_partial = None, 0
         for each in tiled:

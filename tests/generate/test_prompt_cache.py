@@ -32,6 +32,7 @@ CASES = {
     "44/26": (TinyModel(head_size=44, value_size=26), F16, F16),
     "64q8": (TinyModel(head_size=64, heads=4), Q8_0, Q8_0),
     "96q4/32q4": (TinyModel(head_size=96, value_size=32, heads=4), Q4_0, Q4_0),
+    "96q5_1/64iq4": (TinyModel(head_size=96, value_size=64, heads=4), TensorType.Q5_1, TensorType.IQ4_NL),
     "latent": (TinyLatent(blocks=1), Q8_0, Q8_0),
     "shared": (
         TinyGemma4(shared_blocks=2, full_size=8, keys={"gemma4.attention.sliding_window": 200}),
@@ -97,7 +98,7 @@ def pass_between_backends(folder):
     import ggrt_cuda
 
     gpu = Offload((ggrt_cuda.find_gpus()[0].backend(),), 99)
-    for name in "44/26", "64q8", "96q4/32q4", "latent":
+    for name in "44/26", "64q8", "96q4/32q4", "96q5_1/64iq4", "latent":
         case, first, second = CASES[name], f"{folder}/first", f"{folder}/second"
         save(first, TOKENS[:21], *case)
         with opened(first, *case, offload=gpu) as (cache, runner, sequence):

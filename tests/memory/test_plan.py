@@ -161,7 +161,7 @@ def test_explain_gives_each_op_its_reasons(ggrt, plan):
         ("-ot exps", 2, "PATTERN=DEVICE"),
         ("-ot '(=CPU'", 2, "regular expression"),
         ("-ot exps=CUDA1 --vram 1GiB", 1, "there is no CUDA1"),
-        ("-ctk q5_1", 2, "not one of f32, f16, q8_0, q4_0"),
+        ("-ctk q6_k", 2, "not one of f32, f16, bf16, q8_0"),
         ("-ctv q8_0", 1, "multiple of 32 values, and this model's have 16; use -ctv f16"),
         ("-c 20000000 --ram 1TiB -dev none", 1, "out of range"),
         ("--override-kv llama.block_count=2", 2, "KEY=TYPE:VALUE"),

@@ -6,6 +6,7 @@ from ggrt.formats.blocks import TensorType
 from ggrt.graph import ops
 from ggrt.graph.values import PAGE, CacheShape, CacheSlot
 from ggrt.scheduler.batch import Shift
+from tests.ops.rounding import CACHE_LEVELS
 from tests.ops.rowwise import make_norm, make_rope
 from tests.ops.scenario import Routine
 from tests.reference import weights
@@ -31,6 +32,11 @@ HEADS = {
     "latent88f32": (88, 70, F32, F32),
     "latent96q8": (96, 64, Q8_0, Q8_0),
     "latent160q4": (160, 96, Q4_0, Q4_0),
+    "96q5_1/64iq4": (96, 64, TensorType.Q5_1, TensorType.IQ4_NL),
+    "64iq4/96q5_1": (64, 96, TensorType.IQ4_NL, TensorType.Q5_1),
+    "64q5/26bf16": (64, 26, TensorType.Q5_0, TensorType.BF16),
+    "latent96q4_1": (96, 64, TensorType.Q4_1, TensorType.Q4_1),
+    "44bf16/32q4_1": (44, 32, TensorType.BF16, TensorType.Q4_1),
 }
 SEQUENCES = 3
 LARGEST_BATCH = 72
@@ -38,11 +44,15 @@ LAPS = 5
 
 
 def _representable(rng, cache_type, shape):
-    """Blocks whose mix is whole codes times a power of two, with one code at the type's limit."""
-    limit, count = 127 if cache_type is Q8_0 else 8, np.prod(shape) // 32
-    codes = rng.integers(1 - limit, limit, size=(count, 32))
-    codes[np.arange(count), rng.integers(32, size=count)] = limit * rng.choice([-1, 1], count)
-    scales = 2.0 ** rng.integers(2, 5, size=(count, 1)) / (128 if cache_type is Q8_0 else 8)
+    """Blocks whose mix is levels times a power of two, among which are the lowest and the highest."""
+    levels, count = CACHE_LEVELS[cache_type], np.prod(shape) // 32
+    codes = rng.choice(levels[1:-1], size=(count, 32))
+    ends = rng.permuted(np.tile(np.arange(32), (count, 1)), axis=1)[:, :2]
+    np.put_along_axis(codes, ends, levels[[0, -1]], axis=1)
+    if levels[0] == 0:  # the type has a minimum
+        codes -= rng.integers(len(levels), size=(count, 1))
+    signs = rng.choice([-1, 1], size=(count, 1))
+    scales = signs * 2.0 ** rng.integers(3, 6, size=(count, 1)) / 2 ** np.ceil(np.log2(np.ptp(levels)))
     return hadamard(codes * scales).reshape(shape) / 32
 
 

@@ -12,6 +12,7 @@ f32's precision. An infinite variance means that the contract leaves the value o
 from functools import singledispatch
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 
 from ggrt.formats.blocks import TensorType
@@ -116,14 +117,29 @@ def _rotation(rope, heads, variance, magnitude):
     return result
 
 
+CACHE_LEVELS = {
+    TensorType.Q8_0: np.arange(-127, 128),
+    TensorType.Q5_0: np.arange(-16, 16),
+    TensorType.Q4_0: np.arange(-8, 8),
+    TensorType.Q5_1: np.arange(32),
+    TensorType.Q4_1: np.arange(16),
+    TensorType.IQ4_NL: np.array(gguf.quants.IQ4_NL.kvalues),
+}
+
+
 def _to_cache_blocks(x, cache_type):
-    """Unmixing shares each code's error among its block. Q4_0 also clips codes of 8 to 7."""
-    blocks = reference.hadamard(x.value).reshape(-1, 32)
-    step = np.abs(blocks).max(-1, keepdims=True) / (127 if cache_type is TensorType.Q8_0 else 8)
-    codes = blocks / np.where(step, step, 1)
-    unchanged = (
-        (codes == np.rint(codes)) & (x.variance.reshape(-1, 32) == 0) & (step.astype(np.float16) == step)
+    """Unmixing shares each code's error among its block. The side without the peak may be clipped too."""
+    blocks, levels = reference.hadamard(x.value).reshape(-1, 32), CACHE_LEVELS[cache_type]
+    if levels[0] == 0:  # the type has a minimum
+        minimum, scale = blocks.min(-1, keepdims=True), np.ptp(blocks, -1, keepdims=True) / levels[-1]
+    else:
+        peak = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
+        minimum, scale = np.zeros_like(peak), peak / levels[0]
+    unchanged = np.isin((blocks - minimum) / np.where(scale, scale, 1), levels) & (
+        x.variance.reshape(-1, 32) == 0
     )
+    unchanged &= (scale.astype(np.float16) == scale) & (minimum.astype(np.float16) == minimum)
+    step = scale * np.diff(levels).max()
     variance = np.where(unchanged.all(-1, keepdims=True), 0, step**2 * (32 / 12 + 1) / 32**2)
     own = _at_most(_sum_error(32) * np.abs(blocks).mean(-1, keepdims=True))
     return np.broadcast_to(variance + own, blocks.shape).reshape(x.value.shape)
@@ -133,8 +149,8 @@ def _stored(x, cache_type):
     if cache_type.quantized:
         return x.variance + _to_cache_blocks(x, cache_type)
     # Two numbers that differ at all may each be rounded their own way.
-    inexact_f16 = (x.variance > 0) & (cache_type is TensorType.F16)
-    return x.variance + np.where(inexact_f16, 2 * _to_f16(x), 0)
+    coarser = {TensorType.F32: 0, TensorType.F16: 1, TensorType.BF16: 8}[cache_type]  # than f16's steps
+    return x.variance + np.where(x.variance > 0, 2 * coarser**2 * _to_f16(x), 0) if coarser else x.variance
 
 
 @singledispatch

@@ -6,6 +6,7 @@ from functools import partial
 from ggrt.formats.blocks import TensorType
 from ggrt.graph.ops import Pairing, Temperature
 from ggrt.graph.values import Rows
+from tests.cuda.dealing import EXHAUSTIVE
 from tests.ops import attention, chains, low_rank, products, recurrent, rowwise, scales
 from tests.ops.scenario import Case
 
@@ -225,6 +226,11 @@ def _cache():
     yield shift("128q8/40", rope={"pairing": HALVES, "rotated": 80})
     yield shift("96q4/32q4", rope={"pairing": HALVES})
     yield shift("96q4/32q4")
+    rare = "96q5_1/64iq4", "64q5/26bf16", "64iq4/96q5_1", "latent96q4_1", "44bf16/32q4_1"
+    for head in rare[: None if EXHAUSTIVE else 2]:  # the first two have every kind of field between them
+        rope = {"pairing": ADJACENT, "offset": 64} if head.startswith("latent") else {"pairing": HALVES}
+        yield case(attention.prompt, head, kv_heads=1, group=3)
+        yield shift(head, kv_heads=1, moves=moves[:2], rope=rope)
     yield case(
         attention.shift, "8", kv_heads=1, length=2048, moves=((1, 3), (0, 1000)), rope={"pairing": HALVES}
     )

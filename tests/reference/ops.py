@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 import gguf
 import numpy as np
+from ml_dtypes import bfloat16
 
-from ggrt.formats.blocks import TensorType
+from ggrt.formats.blocks import CACHE_TYPES, TensorType
 from ggrt.graph import ops
 from ggrt.graph.values import PAGE, RowCounts, Rows, Transposed
 from ggrt.scheduler.batch import Shift
 
-CACHE_DTYPES = {TensorType.F16: np.float16, TensorType.F32: np.float32}
+CACHE_DTYPES = {TensorType.F16: np.float16, TensorType.BF16: bfloat16, TensorType.F32: np.float32}
 # Quantized entries are kept unrounded, and the bounds allow for their rounding.
-CACHE_DTYPES |= dict.fromkeys((TensorType.Q8_0, TensorType.Q4_0), np.float32)
+CACHE_DTYPES |= {kind: np.float32 for kind in CACHE_TYPES if kind.quantized}
 TILE_ROWS = 512  # so that an output layer is never whole in float64
 
 

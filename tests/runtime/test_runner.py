@@ -181,9 +181,9 @@ def test_sizes_out_of_range_are_refused(options):
         start(**options)
 
 
-@pytest.mark.parametrize("cache_type", [TensorType.BF16, TensorType.Q4_K], ids=repr)
+@pytest.mark.parametrize("cache_type", [TensorType.MXFP4, TensorType.Q4_K], ids=repr)
 def test_a_cache_type_without_kernels_is_refused(cache_type):
-    with pytest.raises(InputError, match="use one of F32, F16, Q8_0, Q4_0"):
+    with pytest.raises(InputError, match="use one of F32, F16, BF16, Q8_0"):
         Work(64, key_type=cache_type, value_type=cache_type)
 
 

@@ -88,7 +88,7 @@ _correction_options = option_group(
 
 
 def _cache_option(*names: str, of: str) -> Decorator:
-    text = f"The type of the cache's {of}: f32, f16, q8_0 or q4_0."
+    text = f"The type of the cache's {of}: {', '.join(values.CACHE_TYPE_NAMES)}."
     return value_option(*names, read=values.cache_type, metavar="TYPE", default="f16", help=text)
 
 

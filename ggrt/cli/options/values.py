@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-from ggrt.formats.blocks import TensorType
+from ggrt.formats.blocks import CACHE_TYPES, TensorType
 from ggrt.runtime.devices import ALL_LAYERS, TensorRule
 from ggrt.runtime.settings import MAX_LORA_SCALE, Lora
 
@@ -16,6 +16,7 @@ Reader: TypeAlias = Callable[[str], T]
 
 MAX_INTEGER = 2**31 - 1
 MAX_RANGE_VALUES = 4096
+CACHE_TYPE_NAMES = tuple(kind.name.lower() for kind in CACHE_TYPES)
 
 _RANGE = re.compile(r"(\d+)-(\d+)(?:([+*])(\d+))?")
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([KMGT])(I?B)?|B)", re.IGNORECASE)
@@ -68,7 +69,7 @@ def layers(text: str) -> int | None:
 
 
 def cache_type(text: str) -> TensorType:
-    return TensorType[choice("f32", "f16", "q8_0", "q4_0")(text).upper()]
+    return TensorType[choice(*CACHE_TYPE_NAMES)(text).upper()]
 
 
 def loras(text: str) -> tuple[Lora, ...]:

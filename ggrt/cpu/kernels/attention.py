@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from ggrt.cpu.isa import Isa
 from ggrt.cpu.kernels.cache import locate
-from ggrt.cpu.kernels.entries import BLOCK, mix_row
+from ggrt.cpu.kernels.entries import mix_row
+from ggrt.cpu.kernels.entry_blocks import BLOCK
 from ggrt.cpu.kernels.softmax import (
     LOG2_E,
     NO_SCORE,

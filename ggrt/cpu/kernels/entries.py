@@ -10,13 +10,11 @@ from typing import NamedTuple
 
 from ggrt.cpu.floats import narrow, stored_as, widen
 from ggrt.cpu.isa import Isa
-from ggrt.cpu.vector import F32, I8, I16, I32, Address, Emitter, Type, Vec
-from ggrt.cpu.vector_math import ROUNDING_BIAS
+from ggrt.cpu.kernels.entry_blocks import BLOCK, FORMATS
+from ggrt.cpu.vector import F32, I8, I16, I32, Address, Emitter, Type, Vec, bit_width
 from ggrt.formats.blocks import TensorType
 
 KEY_PANEL = 16
-BLOCK = 32  # numbers in a quantized block, which is an f16 scale and then the codes
-_CODES_AT = 2
 _PREFETCH_DISTANCE = 4096
 
 
@@ -43,12 +41,12 @@ def codec(isa: Isa, cache_type: TensorType) -> Codec:
 
     def encode_blocks(emitter: Emitter, floats: Address, row: Address, size: Vec) -> None:
         with emitter.loop(0, size // BLOCK) as index:
-            scale, codes = _round(
-                cache_type, hadamard(emitter, (floats + index * 4 * BLOCK).load(F32, BLOCK))
-            )
+            form = FORMATS[cache_type]
+            halves, codes = form.round(hadamard(emitter, (floats + index * 4 * BLOCK).load(F32, BLOCK)))
             block = row + index * cache_type.block_bytes
-            block.store(isa.narrow_half(scale))
-            (block + _CODES_AT).store(codes)
+            for field in (*map(isa.narrow_half, halves), *form.packed(codes)):
+                block.store(field)
+                block += (field.lanes or 1) * bit_width(field.element) // 8
 
     def decode_blocks(emitter: Emitter, row: Address, floats: Address, size: Vec) -> None:
         _expand_row(isa, cache_type, emitter, row, floats, size)
@@ -59,8 +57,9 @@ def codec(isa: Isa, cache_type: TensorType) -> Codec:
         block_bytes = cache_type.block_bytes
         with emitter.loop(0, size // cache_type.block_size * block_bytes, block_bytes) as block:
             if cache_type.quantized:
-                yield block, I16, 2
-                with emitter.loop(block + _CODES_AT, block + block_bytes) as code:
+                bytes_at = 2 * FORMATS[cache_type].halves
+                yield from ((block + half, I16, 2) for half in range(0, bytes_at, 2))
+                with emitter.loop(block + bytes_at, block + block_bytes) as code:
                     yield code, I8, 1
             else:
                 yield block, stored_as(cache_type), block_bytes
@@ -91,12 +90,7 @@ def expanders(isa: Isa, cache_type: TensorType) -> tuple[Callable[..., None], Ca
                 stored = block.load(stored_as(cache_type), KEY_PANEL)
                 (floats + index * stride).store(widen(isa, cache_type, stored))
             else:
-                scales = isa.widen_half(block.load(I16, KEY_PANEL))
-                with emitter.loop(0, cache_type.block_bytes - _CODES_AT) as byte:
-                    at = block + (byte + _CODES_AT) * KEY_PANEL
-                    (at + _PREFETCH_DISTANCE).prefetch()
-                    for later, numbers in _numbers(cache_type, at.load(I8, KEY_PANEL)):
-                        (floats + (index * BLOCK + byte + later) * stride).store(numbers * scales)
+                _expand_panel(isa, cache_type, emitter, block, floats + index * BLOCK * stride, stride)
 
     @isa.vector_code
     def expand_rows(emitter: Emitter, rows: Address, floats: Address, size: Vec) -> None:
@@ -123,37 +117,41 @@ def mix_row(emitter: Emitter, floats: Address, size: Vec, factor: float) -> None
         (floats + at).store(hadamard(emitter, (floats + at).load(F32, BLOCK)) * factor)
 
 
-def _round(cache_type: TensorType, block: Vec) -> tuple[Vec, Vec]:
-    """Quantize a block, and return its scale and the bytes of its codes."""
-    # Compared as integers, NaN is the largest magnitude, and so it reaches the scale.
-    peak = (block.view(I32) & 0x7FFFFFFF).reduce(Vec.max).view(F32)
-    if cache_type is TensorType.Q8_0:
-        scale = peak / 127
-    else:  # the side that has the peak gets the code -8, which has no positive twin
-        scale = (peak / -8).where(block.reduce(Vec.max) >= peak, peak / 8)
-    inverse = (scale.like(1) / scale).where(peak > 1e-30, 0)
-    codes = block.fma(inverse, ROUNDING_BIAS).view(I32).to(I8)
-    if cache_type is TensorType.Q8_0:
-        return scale, codes
-    nibbles = (codes + 8).min(15)
-    return scale, nibbles.shuffle(range(16)) | nibbles.shuffle(range(16, 32)) << 4
-
-
-def _numbers(cache_type: TensorType, codes: Vec) -> list[tuple[int, Vec]]:
-    """Decode bytes of codes. Each result has its offset from the byte's own place in the block."""
-    if cache_type is TensorType.Q8_0:
-        return [(0, codes.to(F32))]
-    wide = codes.to(I32, signed=False)
-    return [(0, ((wide & 15) - 8).to(F32)), (16, ((wide >> 4) - 8).to(F32))]
+def _expand_panel(
+    isa: Isa, cache_type: TensorType, emitter: Emitter, block: Address, floats: Address, stride: Vec
+) -> None:
+    """Expand one block of a panel's keys."""
+    form = FORMATS[cache_type]
+    halves = [isa.widen_half((block + 2 * at * KEY_PANEL).load(I16, KEY_PANEL)) for at in range(form.halves)]
+    fifths = None
+    if form.bits == 5:
+        places = (block + (2 * form.halves + byte) * KEY_PANEL for byte in range(4))
+        parts = [place.load(I8, KEY_PANEL).to(I32, signed=False) for place in places]
+        fifths = parts[0] | parts[1] << 8 | parts[2] << 16 | parts[3] << 24
+    with emitter.loop(0, form.code_bytes) as byte:
+        at = block + (byte + (cache_type.block_bytes - form.code_bytes)) * KEY_PANEL
+        (at + _PREFETCH_DISTANCE).prefetch()
+        own_fifths = fifths and fifths >> byte.to(I32)
+        for later, levels in form.unpacked(isa, emitter, at.load(I8, KEY_PANEL), own_fifths):
+            (floats + (byte + later) * stride).store(_scaled(levels, *halves))
 
 
 def _expand_row(
     isa: Isa, cache_type: TensorType, emitter: Emitter, row: Address, floats: Address, size: Vec
 ) -> None:
+    form = FORMATS[cache_type]
     with emitter.loop(0, size // BLOCK) as index:
         block = row + index * cache_type.block_bytes
         (block + _PREFETCH_DISTANCE).prefetch()
-        scale = isa.widen_half(block.load(I16))
-        for byte in range(0, cache_type.block_bytes - _CODES_AT, 16):
-            for later, numbers in _numbers(cache_type, (block + (_CODES_AT + byte)).load(I8, 16)):
-                (floats + (index * BLOCK + byte + later) * 4).store(numbers * scale)
+        halves = [isa.widen_half((block + 2 * at).load(I16)) for at in range(form.halves)]
+        fifths = None
+        if form.bits == 5:
+            fifths = (block + 2 * form.halves).load(I32).splat(16) >> emitter.constant(I32, range(16))
+        for byte in range(0, form.code_bytes, 16):
+            codes = (block + (cache_type.block_bytes - form.code_bytes + byte)).load(I8, 16)
+            for later, levels in form.unpacked(isa, emitter, codes, fifths):
+                (floats + (index * BLOCK + byte + later) * 4).store(_scaled(levels, *halves))
+
+
+def _scaled(levels: Vec, scale: Vec, minimum: Vec | None = None) -> Vec:
+    return levels * scale if minimum is None else levels.fma(scale, minimum)
