@@ -9,6 +9,7 @@ the total times, with its standard error.
 """
 
 import argparse
+import os
 import random
 import shlex
 import statistics
@@ -83,6 +84,7 @@ def row(flags: str, pairs: Sequence[Pair]) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    os.environ["GGRT_CONFIG"] = ""  # your own defaults must not reach what is measured
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("-m", required=True, metavar="GGUF")
     parser.add_argument("-n", type=int, default=128, help="tokens (128)")

@@ -1,6 +1,7 @@
 """Start `ggrt serve` or llama-server, for the tools that time or check them."""
 
 import http.client
+import os
 import shlex
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 GGRT = [sys.executable, "-m", "ggrt"]
+os.environ["GGRT_CONFIG"] = ""  # your own defaults must not reach what is measured
 
 
 @contextmanager

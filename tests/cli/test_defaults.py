@@ -9,6 +9,9 @@ from pathlib import Path
 import click
 import pytest
 
+from ggrt.cli.options import llama_flags
+from ggrt.cli.options.flags import options_of
+from ggrt.cli.options.variables import VARIABLES
 from ggrt.cli.program import program
 from tests.cli.scoring import TEXT
 from tests.tiny.builder import TinyModel
@@ -251,6 +254,7 @@ def test_the_manuals_file_is_sound(configure):
         ("serve", "FLASH_ATTN=1 JINJA=true NO_WEBUI=1 AGENT=off ENDPOINT_METRICS=1", ""),
         ("chat", "PORT=81 MODELS_DIR=a THINK=none", "--reasoning-format none"),
         ("perplexity", "CTX_SIZE=64 TOP_K=1 CHAT_TEMPLATE=a CONTEXT_SHIFT=1", "-c 64"),
+        ("main", "REASONING=0 FLASH_ATTN=enabled", "-rea off"),
         ("bench", "MODEL=a.gguf THREADS=3", ""),
     ],
 )
@@ -276,6 +280,13 @@ def test_a_variable_that_cannot_be_honoured_is_refused(ggrt, monkeypatch, variab
     monkeypatch.setenv(f"LLAMA_ARG_{variable}", value)
     refusal = ggrt("serve", "-m", "absent.gguf", "--port", 0).refusal(1)
     assert message in refusal and "absent.gguf" not in refusal
+
+
+def test_no_variable_is_refused_without_a_remedy():
+    for name, (flag, _, commands) in VARIABLES.items():
+        for command in commands:
+            is_taken = flag in options_of(program.commands[command]) or llama_flags.inert(flag, command)
+            assert is_taken or llama_flags.alternative(flag), (name, command)
 
 
 def test_an_unknown_variable_gets_a_warning(ggrt, monkeypatch):

@@ -12,7 +12,7 @@ import httpx2
 import pytest
 
 from tests.cli.process import PATIENCE
-from tests.server.serving import MODEL
+from tests.server.serving import MODEL, serving
 
 
 def test_a_port_in_use_is_one_line_before_the_model_is_read(ggrt):
@@ -49,6 +49,29 @@ def test_refusals(ggrt, tmp_path, monkeypatch, line, status, cause):
     (tmp_path / "comments.txt").write_text("# none yet\n")
     refusal = ggrt("serve", "-m", MODEL.path, "--port", 0, *shlex.split(line)).refusal(status)
     assert cause in refusal and "secret" not in refusal
+
+
+def test_plan_shows_the_memory_that_the_server_takes(ggrt):
+    flags = "-np", 3, "-c", 256, "-t", 1, "-cram", 1, "-dev", "none"
+    planned = json.loads(ggrt("plan", "--for", "serve", "-m", MODEL.path, "--json", *flags).out)["devices"][0]
+    with serving(*flags) as server:
+        (held,) = server.engine.loop.runner.plan.footprints.values()
+    assert (planned["cache"], planned["scratch"]) == (held.cache, held.scratch)
+
+
+def test_a_budget_ends_the_reasoning_of_each_reply():
+    template = "{{ messages[0].content }}{# </think> #}<think>"
+    with serving(
+        "--chat-template", template, "--reasoning-budget", 0, "--reasoning-budget-message", "No"
+    ) as server:
+        body = {
+            "messages": [{"role": "user", "content": "a"}],
+            "max_tokens": 24,
+            "seed": 1,
+            "ignore_eos": True,
+        }
+        message = server.post("/v1/chat/completions", **body)["choices"][0]["message"]
+    assert message["reasoning_content"] == "No" and message["content"]
 
 
 def test_an_empty_variable_does_not_open_the_server(ggrt, monkeypatch):

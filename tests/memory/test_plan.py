@@ -125,6 +125,13 @@ def test_an_unset_context_is_the_trained_length_or_what_fits(plan):
     assert found["context"] == (found["largest_context"], "fitted") and found["CPU"]["headroom"] < 64 * 256
 
 
+def test_layers_leave_the_gpu_before_the_context_shrinks_below_fit_ctx(plan):
+    model = TinyModel(blocks=6, heads=4, head_size=16, context=32768)
+    usual, longer = (plan(model, f"--vram 8MiB {flags}") for flags in ("", "--fit-ctx 16384"))
+    assert 4096 <= usual["context"][0] < 16384 <= longer["context"][0]
+    assert longer["gpu_layers"][0] < usual["gpu_layers"][0]
+
+
 def test_placement_flags_move_what_they_name(plan):
     def elsewhere(flags):
         return [layer["elsewhere"] for layer in plan(MIXTURE, f"--vram 1GiB,1GiB {flags}")["layers"][1:-1]]

@@ -36,7 +36,7 @@ _NGRAM_SIZES = [
 
 _whole = values.integer(-1)
 # llama-bench gives each switch a list of 0s and 1s.
-_switch = values.listed(values.choice("on", "off", "auto", "true", "false", 0, 1))
+_switch = values.listed(values.choice("on", "off", "auto", "true", "false", "enabled", "disabled", 0, 1))
 
 
 class Inert(NamedTuple):
@@ -225,6 +225,7 @@ ALTERNATIVES = {
     "--cors-methods --cors-headers --cors-credentials": "--cors-origins is the one rule for pages",
     "--kv-unified-per-slot": "-c is the most tokens in any one request",
     "--models-* --no-models-*": "a server has one model, so start another on another --port",
+    "--context-shift": "only `ggrt main` and `ggrt chat` shift, so give a larger -c",
     "--reuse-port": "a port has one server, so give another --port",
     "--no-prefill-assistant": "a final assistant message is always continued, so end with the user's",
     "--spm-infill --fim-*": "there is no /infill, but a prompt to /v1/completions can spell the FIM tokens",

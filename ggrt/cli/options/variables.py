@@ -8,7 +8,7 @@ import click
 
 from ggrt.cli.options import llama_flags, values
 from ggrt.cli.options.flags import Default, options_of, remark, remark_inert
-from ggrt.cli.options.llama_flags import RUNNING, SERVING, TALKING
+from ggrt.cli.options.llama_flags import MEASURING, SERVING, TALKING
 from ggrt.errors import InputError
 
 PREFIX = "LLAMA_ARG_"
@@ -36,11 +36,14 @@ def _table(commands: tuple[str, ...], *, valued: str = "", switches: str = "") -
 
 
 VARIABLES = {
-    # llama-bench, llama-quantize and llama-tokenize read no variables.
+    # llama-bench, llama-quantize and llama-tokenize read none, but no command may go online against one.
     **_table(
-        tuple(name for name in RUNNING if name != "bench"),
+        (*TALKING, "embed", "perplexity", "imatrix"),
+        valued="model hf-repo hf-file model-url docker-repo shard hf-repo-v hf-file-v",
+    ),
+    **_table(
+        (*TALKING, *MEASURING),
         valued="""
-            model hf-repo hf-file model-url docker-repo shard hf-repo-v hf-file-v
             ctx-size BATCH=batch-size UBATCH=ubatch-size threads cache-type-k cache-type-v
             ROPE_SCALING_TYPE=rope-scaling rope-scale rope-freq-base rope-freq-scale
             yarn-orig-ctx yarn-ext-factor yarn-attn-factor yarn-beta-fast yarn-beta-slow
@@ -53,7 +56,10 @@ VARIABLES = {
             mmap mlock DIO=direct-io repack no-host kv-offload cpu-moe swa-full kv-unified perf
             log-prefix log-timestamps log-jsonl""",
     ),
-    **_table((*RUNNING, "tokenize", "info", "pull"), switches="offline LLAMA_OFFLINE=offline"),
+    **_table(
+        (*TALKING, *MEASURING, "bench", "quantize", "tokenize", "info"),
+        switches="offline LLAMA_OFFLINE=offline",
+    ),
     **_table(
         TALKING,
         valued="""
@@ -105,7 +111,7 @@ def from_variables(command: click.Command, environment: Mapping[str, str] = os.e
     As in llama.cpp, a variable that only other commands read is passed over.
     """
     known = VARIABLES | _NEGATIONS
-    if command.name in known[f"{PREFIX}MODEL"].commands:
+    if command.name in (*TALKING, *MEASURING):
         for name in sorted(environment.keys() - known.keys()):
             if name.startswith(PREFIX):
                 remark(f"warning: {name} is no variable that ggrt knows, so it has no effect")
@@ -130,6 +136,8 @@ def _default(command: click.Command, name: str, variable: Variable, text: str) -
         flag = f"--no-{flag[2:]}"
     texts = () if variable.is_switch else (text,)
     if option := options.get(flag):
+        if "on|off" in (option.metavar or "") and text in (*_ON, *_OFF):
+            texts = ("on" if text in _ON else "off",)
         for each in texts:
             option.type.convert(each, None, None)
         yield Default(flag, texts or True, name, name)
