@@ -57,7 +57,7 @@ VARIABLES = {
             log-prefix log-timestamps log-jsonl""",
     ),
     **_table(
-        (*TALKING, *MEASURING, "bench", "quantize", "tokenize", "info"),
+        (*TALKING, *MEASURING, "bench", "quantize", "tokenize", "info", "pull", "convert"),
         switches="offline LLAMA_OFFLINE=offline",
     ),
     **_table(
