@@ -108,7 +108,7 @@ def _explain(name: str, error: Exception) -> GgrtError:
             return HubUnavailableError(f"the hub answered a request for {name} with status {status}", remedy)
         case errors.OfflineModeIsEnabled():
             return HubUnavailableError(
-                f"{name} is not here, and --offline or HF_HUB_OFFLINE is set", "run once without that"
+                f"cannot ask for {name} while --offline or HF_HUB_OFFLINE is set", "run once without that"
             )
         case httpx.HTTPError() | ConnectionError() | TimeoutError():
             return HubUnavailableError(
