@@ -52,8 +52,15 @@ def test_selection_and_scores_are_llama_cpps(ggrt, tmp_path, suite, tokenizer, m
 
     assert len(re.findall(r"(?m)^\d+\t", result.out)) == min(most, 100)
     assert_same_lines(rows(result.out), rows(expected), rel=1e-3)
-    for conclusion in re.findall(r"(?:Final |Random chance).*", log):
+    for conclusion in re.findall(r"Final .*", log):
         assert conclusion in result.out and conclusion in result.err
+
+
+def test_random_chance_is_what_guessing_scores(ggrt, tmp_path):
+    """llama.cpp divides the tasks by all their choices, which would give a third here."""
+    (tmp_path / "tasks").write_bytes(multiple_choice_file([("a", WORDS[:2], 0), ("a", WORDS[:4], 0)]))
+    result = ggrt("perplexity", "-m", TinyModel().path, "--multiple-choice", "-bf", tmp_path / "tasks")
+    assert "Random chance: 37.5000 +/- " in result.out
 
 
 def test_json_has_every_answer(ggrt, tmp_path):

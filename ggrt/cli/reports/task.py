@@ -32,7 +32,7 @@ class TaskReport:
     def finish(self) -> None:
         count = len(self._answers)
         accuracy = tasks.accuracy(self._answers)
-        chance = proportion(count / sum(len(answer.scores) for answer in self._answers), count)
+        chance = proportion(sum(1 / len(answer.scores) for answer in self._answers) / count, count)
         if self._as_json:
             write_json(
                 {
