@@ -8,11 +8,17 @@ import os
 from ggrt.formats.blocks import TensorType
 
 EXHAUSTIVE = bool(os.environ.get("GGRT_TEST_EXHAUSTIVE"))
-ARCHITECTURES = (75, 80, 86, 89, 90, 120)
 EMULATED = (75, 86, 90, 120)
+ARCHITECTURES = (*EMULATED, 80, *[89] * EXHAUSTIVE)  # sm_89 has the very kernels of sm_86
 
 # The commonest, which between them take every form of activations.
-EVERYWHERE = tuple(TensorType[name] for name in ("F32", "F16", "Q4_0", "Q8_0", "Q4_K", "Q6_K"))
+COMMON = tuple(TensorType[name] for name in ("F32", "F16", "Q4_0", "Q8_0", "Q4_K", "Q6_K"))
+# Whole models run on sm_90. Other tests need the first two cards' own types anyway.
+_COMMON_OF = {
+    75: ("F32", "F16", "Q4_0", "Q4_K"),
+    86: ("F16", "Q4_0", "Q4_K", "Q6_K"),
+    90: tuple(kind.name for kind in COMMON),
+}
 
 
 def dealt(items, architecture):
@@ -26,6 +32,10 @@ def types_for(architecture):
     if EXHAUSTIVE:
         return list(TensorType)
     # The other cards run the same code as these three, or a mix of theirs.
-    common = EVERYWHERE if architecture in (75, 86, 90) else (TensorType.F16, TensorType.Q4_K)
-    rare = [kind for kind in TensorType if kind not in EVERYWHERE]
+    common = [TensorType[name] for name in _COMMON_OF.get(architecture, ("F16", "Q4_K"))]
+    rare = [kind for kind in TensorType if kind not in COMMON]
     return [*common, *(dealt(rare, architecture) if architecture in EMULATED else ())]
+
+
+def every_third(items):
+    return list(items)[:: 1 if EXHAUSTIVE else 3]

@@ -11,7 +11,7 @@ from ggrt_cuda import nvrtc, tiling
 from ggrt_cuda.card import Card
 from ggrt_cuda.catalogue import all_kernels
 from ggrt_cuda.compiler import Compiler, Kernel, sources
-from tests.cuda.dealing import ARCHITECTURES, EMULATED, types_for
+from tests.cuda.dealing import ARCHITECTURES, EMULATED, EXHAUSTIVE, dealt, types_for
 from tests.cuda.emulated import ROOT
 from tests.outside import unavailable
 from tests.standin.ptx.cubin import read_image
@@ -55,21 +55,32 @@ def compiler_for(architecture):
     return Compiler(toolchain, architecture)
 
 
+def kernels_for(architecture):
+    """A card's share. sm_90 has those of every type of cache, since the doctor's tests need them anyway."""
+    kernels = list(all_kernels(card_of(architecture), types_for(architecture)))
+    if EXHAUSTIVE or architecture == 90:
+        return kernels
+    if architecture == 80:  # the same source as sm_86, with other sizes of tile
+        of_86 = set(all_kernels(card_of(86)))
+        return [kernel for kernel in kernels if kernel not in of_86]
+    for_blocks = [kernel for kernel in kernels if re.search(r"Q\w+Entry", str(kernel))]
+    return [kernel for kernel in kernels if kernel not in for_blocks] + dealt(for_blocks, architecture)
+
+
 @pytest.mark.parametrize("part", ["products", "others"])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_kernels_build_cleanly_with_no_spills(architecture, part):
     """The binaries go to the cache, where the tests that run them find them."""
-    compiler, kernels = (
-        compiler_for(architecture),
-        all_kernels(card_of(architecture), types_for(architecture)),
-    )
+    compiler = compiler_for(architecture)
+    kernels = [
+        each for each in kernels_for(architecture) if each.name.startswith("mat") == (part == "products")
+    ]
     faults = [
         f"{kernel.file} {kernel}: {fault}"
         for kernel in kernels
-        if kernel.name.startswith("mat") == (part == "products")
         for fault in faults_of(kernel, compiler.binaries([kernel.unit])[kernel.unit])
     ]
-    assert not faults, "\n".join(faults)
+    assert kernels and not faults, "\n".join(faults)
 
 
 def oldest_nvrtc(major):
@@ -84,8 +95,12 @@ def oldest_nvrtc(major):
 
 @pytest.mark.parametrize(("major", "architecture"), [(12, 61), (12, 120), (13, 90)])
 def test_every_file_and_unpacker_builds_with_the_oldest_nvrtc(major, architecture):
-    card, types = card_of(architecture), (TensorType.F16, TensorType.Q4_K)
-    kernels = [*all_kernels(card, types), *(kernel for kernel in all_kernels(card) if kernel.name == "embed")]
+    card = card_of(architecture)
+    kernels = list(all_kernels(card, (TensorType.F16, TensorType.Q4_K)))
+    if not EXHAUSTIVE and architecture != 61:  # which no other test builds for
+        kernels = list({(kernel.file, kernel.name): kernel for kernel in kernels}.values())
+    if EXHAUSTIVE or architecture != 120:  # once for each compiler
+        kernels += [kernel for kernel in all_kernels(card) if kernel.name == "embed"]
     binaries = Compiler(oldest_nvrtc(major), architecture).binaries(kernel.unit for kernel in kernels)
     assert all(binaries[kernel.unit].cubin.startswith(b"\x7fELF") for kernel in kernels)
 

@@ -12,6 +12,7 @@ from ggrt.formats.blocks import TensorType
 from ggrt.runtime.header import Header
 from ggrt.runtime.model import Model
 from ggrt.scheduler.placement import Offload
+from ggrt.storage import cache_folder
 from ggrt_cuda import compiler, geometry, nvrtc, tiling
 from ggrt_cuda.launch import Site
 from tests.cuda.emulated import emulated
@@ -98,6 +99,14 @@ def score_a_model():
     check_against_oracle("Q4_0", NumpyBackend(), Offload((gpu.backend(),), 99))
 
 
+def lend_cubins(cache):
+    """Link to what other tests have compiled, but not to their verdicts."""
+    for stored in cache_folder("cuda").glob("[0-9a-f]" * 40):
+        link = cache / "cuda" / stored.name
+        if not link.exists() and b"\x7fELF" in stored.read_bytes():
+            link.symlink_to(stored.resolve())
+
+
 def test_a_wrong_mma_drops_to_dp4a_with_a_warning_and_the_verdict_is_kept(tmp_path):
     first, second = (emulated(score_a_model, sm=90, faulty_mma=True, cache=tmp_path) for _ in range(2))
     assert (first.stdout, second.stdout) == ("False True\n", "False False\n")
@@ -106,6 +115,7 @@ def test_a_wrong_mma_drops_to_dp4a_with_a_warning_and_the_verdict_is_kept(tmp_pa
     assert first.stderr.count("INFO:ggrt:compiling") == 1 and "compiling" not in second.stderr
 
     # The doctor checks afresh, so a mended driver gets its tensor cores back.
+    lend_cubins(tmp_path)
     assert emulated(look, sm=90, cache=tmp_path).stdout.endswith("True\n")
     assert emulated(print_card, sm=90, cache=tmp_path).stdout == "True\n"
 

@@ -14,7 +14,7 @@ from ggrt.runtime.devices import GpuSettings, plan_offload
 from ggrt.scheduler.work import Want
 from tests.cli.process import command, oracle
 from tests.cuda import model_checks
-from tests.cuda.dealing import EXHAUSTIVE
+from tests.cuda.dealing import EXHAUSTIVE, every_third
 from tests.cuda.emulated import ROOT, emulated
 from tests.real_model import real_model
 from tests.reference.backend import NumpyBackend
@@ -25,6 +25,7 @@ from tests.tiny.oracle import MODELS, TEXT, tolerance
 pytestmark = pytest.mark.slow
 
 NAMED = ["152,064 tokens", "3 experts", "3 experts, a tensor each"]
+OTHERS = [name for name in MODELS if name not in NAMED]
 # Each model continues this in ASCII, with no close call between two tokens.
 PROMPT = f"{TEXT} rain f"
 PLACEMENTS = {
@@ -43,10 +44,11 @@ def check_recorded(names, kinds):
 @pytest.mark.parametrize(
     ("names", "kinds"),
     [
-        ([name for name in MODELS if name not in NAMED], ["partial", "two GPUs"]),
+        (OTHERS, ["two GPUs"]),
+        (every_third(OTHERS), ["partial"]),
         (NAMED[1:], list(PLACEMENTS)),
     ],
-    ids=["every architecture", "3 experts"],
+    ids=["every architecture", "partly on the host", "3 experts"],
 )
 def test_log_probabilities_are_llama_cpps(names, kinds):
     lines = emulated(check_recorded, names, kinds, sm=90, gpus=2).stdout.splitlines()
@@ -146,7 +148,7 @@ def answer_as_the_cpu_does(path, prompt, layers, shares):
 
 
 @pytest.mark.parametrize(
-    ("layers", "shares"), [(0, ()), (1, ()), (15, ()), (999, ()), (999, (1, 1))], ids=str
+    ("layers", "shares"), [(0, ()), (15, ()), (999, (1, 1)), *[(1, ()), (999, ())] * EXHAUSTIVE], ids=str
 )
 def test_the_real_model_answers_with_the_cpus_logits(layers, shares):
     prompt = SHORT_PROMPT if layers else LONG_PROMPT

@@ -102,12 +102,18 @@ class Case:
         )
 
     @property
+    def types(self):
+        """Those of its weights."""
+        words = set(re.split("[-,=]", self.name))
+        return {kind for kind in TensorType if kind.name in words}
+
+    @property
     def has_common_types(self):
         """Whether it keeps to a few types, one for each kind of unpacking and of dot product."""
-        types = set(re.split("[-,=]", self.name)) & set(TensorType.__members__)
         if self.uses_cache:
             return not re.search("q4_1|q5|iq4", self.variant)
-        return types <= {"F32", "F16", "BF16", "Q4_0", "Q8_0", "Q4_K", "Q6_K", "IQ2_XS", "MXFP4"}
+        common = "F32", "F16", "BF16", "Q4_0", "Q8_0", "Q4_K", "Q6_K", "IQ2_XS", "MXFP4"
+        return all(kind.name in common for kind in self.types)
 
 
 @cache

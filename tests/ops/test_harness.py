@@ -122,7 +122,8 @@ def test_streamed_weights_are_not_loaded():
 
 
 def test_the_table_has_every_op_and_every_type():
-    used = [node.op for case in SMALL_CASES for step in steps_of(case, True) for node in step.routine.nodes]
+    steps = (step for case in SMALL_CASES for step in case.build(np.random.default_rng(0)))
+    used = [node.op for step in steps for node in step.routine.nodes]
     kinds = {kind for _, kind in inspect.getmembers(ops, inspect.isclass) if issubclass(kind, ops.Op)}
     assert {type(op) for op in used} == kinds - {ops.Op, ops.SlotOp, ops.StateOp, ops.Scan, ops.CacheOp}
     for kind in (ops.Embed, ops.MatMul, ops.ExpertMatMul):

@@ -97,7 +97,7 @@ def on_a_gpu(path):
 
 @pytest.mark.slow
 def test_on_a_gpu(tmp_path):
-    emulated(on_a_gpu, str(tmp_path / "cache"), sm=86)
+    emulated(on_a_gpu, str(tmp_path / "cache"), sm=90)
 
 
 def test_a_state_that_a_pass_left_half_advanced_is_not_used(monkeypatch):
