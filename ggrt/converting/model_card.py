@@ -2,7 +2,7 @@
 
 import logging
 import re
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TypeAlias
 
 import yaml
@@ -12,6 +12,9 @@ Card: TypeAlias = dict[str, str | list[str | dict[str, str]]]
 MAX_BYTES = 1 << 20  # of the YAML, and of what it says once its aliases are spelled out
 _ITEM_BYTES = 128  # that each value counts for besides its text, which keeps a GGUF within its limit of keys
 _FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
+# Training tools put local paths in fields that name a model or a dataset. A name on the hub has one slash.
+_NAMING_FIELD = re.compile("name|base_model|dataset")
+_PATH = re.compile(r"[/\\~]|\.\.?[/\\]|[A-Za-z]:[/\\]|file:|[\w.-]+/[\w.-]+/\S")
 _NULLS = "", "~", "null", "Null", "NULL"
 
 
@@ -36,6 +39,10 @@ def read_card(folder: Path) -> Card:
         return {}
 
 
+def _without_folders(name: str) -> str:
+    return PureWindowsPath(name).name if _PATH.match(name) else name
+
+
 class _Filter:
     """Keeps what has a useful form. Aliases let a short card stand for any amount, so this counts it."""
 
@@ -43,10 +50,17 @@ class _Filter:
         self._left = MAX_BYTES
 
     def card(self, fields: dict[str, object]) -> Card:
-        kept = {
+        kept: Card = {
             key: list(filter(None, map(self._item, value))) if isinstance(value, list) else self._text(value)
             for key, value in fields.items()
         }
+        for key in filter(_NAMING_FIELD.search, kept):
+            value = kept[key]
+            kept[key] = (
+                _without_folders(value)
+                if isinstance(value, str)
+                else [_without_folders(each) if isinstance(each, str) else each for each in value]
+            )
         return {key: value for key, value in kept.items() if value}
 
     def _item(self, value: object) -> str | dict[str, str]:

@@ -85,6 +85,12 @@ def test_no_path_of_the_authors_is_published(convert, saved_as):
     assert convert(None, config={"_name_or_path": saved_as}) == convert(None)
 
 
+@pytest.mark.parametrize("folder", ["/home/private/", "../private/", "C:\\private\\", "runs/private/"])
+def test_a_cards_paths_lose_their_folders(convert, folder):
+    card = "---\nmodel_name: {0}run\nbase_model: {0}llama\ndatasets:\n- {0}chats.jsonl\n- a/b\n---\n"
+    assert convert(card.format(folder).encode()) == convert(card.format("").encode())
+
+
 def test_a_card_cannot_change_how_text_is_tokenized(convert):
     assert convert(b"---\nname: Delphi3\n---\n")["general.name"] == "Delphi 3"
     assert convert(b"---\nname: Mine\n---\n", name="phi-3-mistralfied")["general.name"] == "Mine (Phi-3)"
