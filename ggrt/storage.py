@@ -130,9 +130,14 @@ class Output:
             finally:
                 partial.unlink(missing_ok=True)
 
+    def beside(self, ending: str) -> Path:
+        """Return a hidden name beside the output."""
+        name = os.fsencode(self.target.name)[-_NAME_BYTES:].decode(errors="ignore")
+        return self.target.with_name(f".{name}.{ending}")
+
     def scratch_path(self) -> Path:
         """Return a new hidden name beside the output. If this run is killed, the next removes what has it."""
-        return self._beside(f"{uuid.uuid4().hex[:12]}.partial")
+        return self.beside(f"{uuid.uuid4().hex[:12]}.partial")
 
     def create(self, path: Path) -> io.BufferedWriter:
         """Create a file that will become the output. It is never more widely readable than the old output."""
@@ -177,7 +182,7 @@ class Output:
         """Hold a lock that the system releases if this run is killed."""
         import filelock
 
-        path = self._beside("lock")
+        path = self.beside("lock")
         try:
             held = filelock.FileLock(path, thread_local=False).acquire(self._wait)
         except filelock.Timeout:
@@ -193,15 +198,11 @@ class Output:
 
     def _remove_leftovers(self) -> None:
         """Remove what killed runs left. No other run holds the lock, so none is still writing there."""
-        pattern = re.compile(re.escape(self._beside("").name) + r"\w+\.partial")
+        pattern = re.compile(re.escape(self.beside("").name) + r"\w+\.partial")
         with suppress(OSError):
             for path in self.target.parent.iterdir():
                 if pattern.fullmatch(path.name):
                     (shutil.rmtree if stat.S_ISDIR(path.lstat().st_mode) else os.unlink)(path)
-
-    def _beside(self, ending: str) -> Path:
-        name = os.fsencode(self.target.name)[-_NAME_BYTES:].decode(errors="ignore")
-        return self.target.with_name(f".{name}.{ending}")
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -225,6 +226,11 @@ def writing(path: Path, kind: FileKind = ANY_FILE) -> Iterator[BinaryIO]:
 def check_writable(path: Path, kind: FileKind = ANY_FILE, inputs: Iterable[Path] = ()) -> None:
     """Refuse now what `writing` would refuse later. This claims nothing."""
     Output(path, kind, inputs=inputs).check()
+
+
+def unfinished_in(folder: Path) -> list[Path]:
+    """List the hidden files of a folder's outputs that are being written, or whose runs were stopped."""
+    return sorted(folder.glob(".*.partial"))
 
 
 def is_stdout(path: Path) -> bool:

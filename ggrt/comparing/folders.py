@@ -12,6 +12,7 @@ from ggrt.formats.model_file import MODEL, read_model_file
 from ggrt.formats.naming import model_name, stem
 from ggrt.formats.shards import ShardName
 from ggrt.hub.choosing import Role, role_of
+from ggrt.storage import unfinished_in
 
 _BASE_TYPES = TensorType.F32, TensorType.BF16, TensorType.F16  # the likeliest to be the original first
 
@@ -38,6 +39,8 @@ def find_models(paths: Sequence[Path]) -> tuple[Path, list[Path]]:
 
 def _models_in(folder: Path) -> list[GgufFile]:
     """Read a folder's models, the largest first. On the hub, one in shards often has a folder of its own."""
+    if unfinished := unfinished_in(folder):
+        _log.warning("%s is an unfinished file; finish its run or remove it before you upload", unfinished[0])
     shards = [path for path in folder.glob("[!.]*/[!.]*.gguf") if ShardName.parse(path.name)]
     named: dict[Path, Path] = {}
     for path in sorted([*folder.glob("[!.]*.gguf"), *shards]):

@@ -11,7 +11,7 @@ from ggrt.formats.model_file import MODEL
 from ggrt.formats.naming import model_name, stem
 from ggrt.formats.shards import ShardName
 from ggrt.quantizing.request import Destination, Goal, Split
-from ggrt.storage import Output, WriteError
+from ggrt.storage import Output, WriteError, unfinished_in
 
 
 class Outputs:
@@ -50,7 +50,11 @@ class Outputs:
         self._claims.close()
 
     def check_room(self, size: int) -> None:
-        next(iter(self._whole.values())).check_room(size)
+        """Refuse early if the disk is surely too small. A run that resumes has a part of `size` already."""
+        first = next(iter(self._whole.values()))
+        with suppress(OSError):  # another run may finish meanwhile
+            size -= sum(path.stat().st_size for path in unfinished_in(first.target.parent))
+        first.check_room(size)
 
     def paths(self, goal: Goal, shards: int) -> list[Path]:
         whole = self._whole[goal].path

@@ -14,10 +14,14 @@ from ggrt.calibration import sampled
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf
 from ggrt.quantizing import slabs
-from ggrt.quantizing.moments import stages
+from ggrt.quantizing.matrices import matrices_of
+from ggrt.quantizing.mixes import WRITTEN_TYPES
+from ggrt.quantizing.moments import checkpoint, stages
 from ggrt.quantizing.moments.checkpoint import Checkpoint
 from ggrt.quantizing.moments.collecting import Collector
 from ggrt.runtime.header import Header
+from tests.cli.process import oracle
+from tests.convert.quantizing import floats
 from tests.embedding.checkpoints import model_path
 from tests.tiny.builder import TinyModel
 from tests.tiny.oracle import TEXT
@@ -31,6 +35,12 @@ def text(tmp_path):
     words = np.random.default_rng(0).choice(TEXT.split(), 1500)
     (tmp_path / "private.txt").write_text(" ".join(words))
     return ["-f", tmp_path / "private.txt", "-c", 64, "-t", 1, "--no-sample-text"]
+
+
+@pytest.fixture(autouse=True)
+def jobs(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "cache_folder", lambda purpose: tmp_path / purpose)
+    return tmp_path / "jobs"
 
 
 @pytest.fixture
@@ -135,10 +145,12 @@ def test_shards_and_a_stream_get_the_same_tensors(ggrt, text, out, unbroken, tmp
     assert subprocess.run(command, capture_output=True, check=True).stdout == unbroken
 
 
-def test_a_killed_run_goes_on_after_its_last_block(ggrt, text, out, unbroken, runs):
+def test_a_killed_run_goes_on_after_its_last_block(ggrt, text, out, unbroken, runs, jobs):
     arguments = [str(each) for each in ("quantize", MODEL.path, out, "Q4_0", *text)]
     script = f"""
-import os, ggrt.cli
+import os, pathlib, ggrt.cli
+from ggrt.quantizing.moments import checkpoint
+checkpoint.cache_folder = lambda _: pathlib.Path({str(jobs)!r})
 from ggrt.quantizing.slabs import Sink
 writes, write = iter(range(60, -1, -1)), Sink.write
 Sink.write = lambda *given: write(*given) if next(writes) else os.kill(os.getpid(), {int(signal.SIGKILL)})
@@ -149,14 +161,14 @@ ggrt.cli.run({arguments})
     result = ggrt(*arguments)
     assert "resuming after block 1" in result.err
     assert re.search(r"^\[(\d+)/\1\]", result.out, re.MULTILINE)
-    assert (runs, names(out.parent)) == ([2, 3, 4], [out.name])
+    assert (runs, names(out.parent), names(jobs)) == ([2, 3, 4], [out.name], [])
     assert out.read_bytes() == unbroken
 
 
-@pytest.mark.parametrize("pattern", ["*.partial", "*/*.rows", "*/progress.json"])
+@pytest.mark.parametrize("pattern", ["out/.*.partial", "jobs/*/*.rows", "jobs/*/progress.json"])
 def test_damaged_progress_is_not_used(ggrt, text, out, unbroken, monkeypatch, pattern):
     interrupted(ggrt, monkeypatch, out, "Q4_0", *text)
-    path = min(out.parent.glob(pattern))
+    path = min(out.parent.parent.glob(pattern))
     path.write_bytes(path.read_bytes().replace(b"2", b"3"))
     assert "starts over" in ggrt("quantize", MODEL.path, out, "Q4_0", *text).err
     assert (names(out.parent), out.read_bytes()) == ([out.name], unbroken)
@@ -167,9 +179,53 @@ def test_touching_the_model_stops_a_run_and_loses_nothing(ggrt, text, out, unbro
     with monkeypatch.context() as patch:
         patch.setattr(Checkpoint, "save", lambda *given: (save(*given), os.utime(source, (1, 1))))
         assert ggrt("quantize", source, out, "Q4_0", *text).status == 1
-    assert list(out.parent.glob("*/progress.json"))
+    assert list(tmp_path.glob("jobs/*/progress.json"))
     assert ggrt("quantize", source, out, "Q4_0", *text).out
     assert out.read_bytes() == unbroken
+
+
+def test_a_stopped_run_leaves_only_weights_beside_its_output(ggrt, text, out, monkeypatch):
+    interrupted(ggrt, monkeypatch, out, "Q4_0", *text)
+    (left,) = out.parent.iterdir()
+    assert left.name.startswith(".") and left.read_bytes().startswith(b"GGUF")
+    assert f"{left} is an unfinished" in ggrt("compare", out.parent, *text[:2]).err
+    left.unlink()
+    result = ggrt("quantize", MODEL.path, out, "Q4_0", *text)
+    assert result.out and "resuming" not in result.err and "damaged" not in result.err
+
+
+def test_a_target_resumes_with_room_for_only_the_rest(ggrt, text, out, tmp_path, monkeypatch):
+    line = [out, "--size", "150KB", "--measurements", tmp_path / "kept.gguf", *text, "--chunks", 1]
+    interrupted(ggrt, monkeypatch, *line)
+    usage = shutil.disk_usage(out.parent)._replace(free=140_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert "resuming" in ggrt("quantize", MODEL.path, *line).err
+    assert out.stat().st_size > usage.free
+
+
+@pytest.mark.slow
+def test_every_type_is_calibrated_and_llama_cpp_runs_it(ggrt, text, out):
+    def perplexity(path):
+        log = "".join(oracle("llama-perplexity", "-m", path, *text[:-1], "--chunks", 2))
+        return float(re.search(r"PPL = (\S+)", log)[1])
+
+    model = TinyModel(
+        weight_type=TensorType.F16, blocks=4, width=256, heads=8, head_size=32, feed_forward=256
+    )
+    matrices = [each.name for each in matrices_of(Header.read(model.path)) if each.block is not None]
+    wanted = dict(zip(matrices[: len(WRITTEN_TYPES)], WRITTEN_TYPES, strict=True))
+    rules = [word for name, kind in wanted.items() for word in ("--tensor-type", f"{name}={kind.name}")]
+    assert ggrt("quantize", model.path, out, "F16", *rules, *text, "--chunks", 8).out
+    before, after = (read_gguf(path).tensors for path in (model.path, out))
+    for name, kind in wanted.items():
+        error = (
+            np.square(floats(after[name]) - floats(before[name])).sum()
+            / np.square(floats(before[name])).sum()
+        )
+        assert after[name].type is kind and error < 4.0 ** (
+            1.1 - min(8, 8 * kind.block_bytes / kind.block_size)
+        )
+    assert 0.5 < perplexity(out) / perplexity(model.path) < 2
 
 
 def test_another_command_leaves_an_unfinished_one_alone(ggrt, text, out, unbroken, monkeypatch):

@@ -1,8 +1,8 @@
 """What a calibrated run keeps on disk, so that it can go on after the last block that it finished.
 
-Each output grows in `OUT.DIGEST.partial`. Beside the first is the folder `OUT.DIGEST.checkpoint`, with the
-states between two blocks and `progress.json`. The digest is of all that decides the bytes, so a changed
-command leaves an earlier one's work alone.
+Each output grows in `.OUT.calibrated-DIGEST.partial`. The digest is of all that decides the bytes, so a
+changed command leaves an earlier one's work alone. The states between two blocks tell of the text, and the
+outputs' folder may be published, so they and `progress.json` are in the cache folder.
 """
 
 import hashlib
@@ -20,11 +20,12 @@ from ggrt.errors import ModelError
 from ggrt.quantizing.calibration import Calibration
 from ggrt.quantizing.recipe import Recipe
 from ggrt.quantizing.slabs import Finished, Quant, Sink, Written
-from ggrt.storage import ANY_FILE, Output, cache_folder, writing
+from ggrt.storage import ANY_FILE, Output, WriteError, cache_folder, unfinished_in, writing
 
 VERSION = 1
-_NAME_BYTES = 200  # of an output's name within the names beside it
+_MARK = "calibrated-"  # With the hyphen, the next run's `Output` does not take the file for a leftover.
 _READ_BYTES = 1 << 22
+_ELSEWHERE = "free some space or set GGRT_CACHE to another folder"
 
 _log = logging.getLogger("ggrt")
 
@@ -44,8 +45,9 @@ class Checkpoint:
             else each
             for index, each in enumerate(self._outputs)
         ]
-        self._partials = [self._beside(place, "partial") for place in self._places]
-        self.folder = self._beside(self._places[0], "checkpoint")
+        self._partials = [place.beside(f"{_MARK}{self._digest}.partial") for place in self._places]
+        name = hashlib.sha256(os.fsencode(self._partials[0])).hexdigest()[:16]
+        self.folder = cache_folder("jobs") / f"quantize-{name}.checkpoint"
         self._progress = self.folder / "progress.json"
         self.stages_done = 0
         self.finished: Finished = {}
@@ -54,10 +56,13 @@ class Checkpoint:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise WriteError(f"cannot make {self.folder}: {error.strerror}", _ELSEWHERE) from None
         with ExitStack() as cleanup:
             for place in self._places:
                 if place not in self._outputs:
-                    place.path.parent.mkdir(parents=True, exist_ok=True)
                     cleanup.enter_context(place)
             if not self._resume():
                 self._remove()
@@ -77,10 +82,13 @@ class Checkpoint:
 
     def open(self, state_bytes: int) -> list[list[Sink]]:
         """Open the files of each quant, if the disk has room for the rest of them and for the states."""
-        held = sum(written.size for each in self.finished.values() for written in each)
-        held += sum((self.folder / name).stat().st_size for name in self._states)
-        self._places[0].check_room(sum(self._sizes) + state_bytes - held)
-        self.folder.mkdir(0o700, exist_ok=True)  # the states tell of the text
+        self.folder.mkdir(0o700, exist_ok=True)
+        rest = sum(self._sizes) - sum(written.size for each in self.finished.values() for written in each)
+        state_bytes -= sum((self.folder / name).stat().st_size for name in self._states)
+        if self.folder.stat().st_dev == self._partials[0].parent.stat().st_dev:
+            rest += state_bytes
+        self._places[0].check_room(rest)
+        Output(self.folder / "states", ANY_FILE).check_room(state_bytes, _ELSEWHERE)
         for place, path, size in zip(self._places, self._partials, self._sizes, strict=True):
             self._files.append(path.open("rb+") if self.stages_done else place.create(path))
             self._files[-1].truncate(size)
@@ -113,7 +121,7 @@ class Checkpoint:
             output.adopt(path)
 
     def _resume(self) -> bool:
-        if not self._progress.exists():
+        if not (self._progress.exists() and self._partials[0].exists()):
             self._note_other_runs()
             return False
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
@@ -146,12 +154,12 @@ class Checkpoint:
         )
 
     def _note_other_runs(self) -> None:
-        stem = self.folder.name.rsplit(".", 2)[0]
-        for path in self.folder.parent.glob("*.checkpoint"):
-            if path != self.folder and path.name.rsplit(".", 2)[0] == stem:
+        start = self._places[0].beside(_MARK)
+        for path in unfinished_in(start.parent):
+            if path != self._partials[0] and path.name.startswith(start.name):
                 _log.warning(
                     "this run starts from the beginning, because its model, text, types or metadata differ "
-                    "from the unfinished one's. That one stays in %s and the .partial files beside it",
+                    "from the unfinished one's. That one stays in %s",
                     path,
                 )
 
@@ -159,10 +167,6 @@ class Checkpoint:
         shutil.rmtree(self.folder, ignore_errors=True)
         for path in self._partials:
             path.unlink(missing_ok=True)
-
-    def _beside(self, output: Output, ending: str) -> Path:
-        name = os.fsencode(output.target.name)[-_NAME_BYTES:].decode(errors="ignore")
-        return output.target.with_name(f"{name}.{self._digest}.{ending}")
 
 
 def _digest(recipes: Sequence[Recipe], calibration: Calibration) -> str:
