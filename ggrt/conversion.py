@@ -8,7 +8,7 @@ from typing import Any
 
 from ggrt.converting import adapter, convert_folder, exact_type
 from ggrt.converting.authorship import check_stated, origin_of
-from ggrt.errors import InputError, ModelError
+from ggrt.errors import InputError, ModelError, use
 from ggrt.fetching import fetch_checkpoint, fetch_config
 from ggrt.formats.blocks import TensorType
 from ggrt.hub import Progress, is_hub_name
@@ -66,5 +66,7 @@ def _find_base(stated: str, given: str | None) -> Path:
     except (InputError, ModelError) as error:
         raise InputError(
             f"the adapter's base cannot be found: {error.cause}",
-            "give --base FOLDER or --base-model-id OWNER/NAME",
+            use("give", base="FOLDER"),
+            use("give", base_model_id="OWNER/NAME"),
+            "name it in adapter_config.json",
         ) from None

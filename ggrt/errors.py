@@ -11,7 +11,8 @@ Spelling: TypeAlias = Callable[[str, object], str | None]
 _PYTHON_KEYWORDS = (
     *("context", "parallel", "gpu_layers", "moe_cache_mib", "threads"),
     *("max_tokens", "reasoning", "pooling", "truncate", "draft_model", "spec_type"),
-    "assistant_only",
+    *("assistant_only", "text", "chunks", "imatrix", "allow_requantize", "bpw", "size"),
+    *("memory", "tensor_types"),
 )
 _CACHE_KEYWORDS = {"key_type": "cache_type_k", "value_type": "cache_type_v"}
 
@@ -58,6 +59,10 @@ def for_python(name: str, value: object) -> str | None:
     """Word a setting as a keyword of the Python API, if that has one for it."""
     if (name, value) == ("devices", "none"):
         return as_keyword("gpu_layers", 0)
+    if name in ("memory", "size") and value:  # Python takes them in bytes
+        return as_keyword(name, str(value).replace("MiB", " * 2**20"))
+    if name == "tensor_types" and value:
+        return as_keyword(name, dict([str(value).rsplit("=", 1)]))
     if name in _CACHE_KEYWORDS:
         return as_keyword(_CACHE_KEYWORDS[name], value and f'"{value}"')
     return as_keyword(name, value) if name in _PYTHON_KEYWORDS else None

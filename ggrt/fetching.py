@@ -54,7 +54,12 @@ def _fetch_original(request: ModelRequest, progress: Progress | None) -> Path:
             from ggrt.converting import exact_type
 
             exact = exact_type(_fetch_checkpoint(repository, progress))
-            path = _converted(request._replace(quant=exact.name), repository, progress)
+            path = request._replace(quant=exact.name).converted
+            if path.exists() and not _describes_itself(path):
+                # That one stays as it is, since stored work may know it by its bytes.
+                path = path.with_name(path.name.removesuffix(f"-{exact.name}.gguf") + f".{exact.name}.gguf")
+            _check_writable(path.parent)
+            _convert(repository, exact.name, path, progress)
         elif quant := _floats_of(repository):
             path = fetch_model(f"{repository.name}:{quant}", progress)
         else:
@@ -65,6 +70,13 @@ def _fetch_original(request: ModelRequest, progress: Progress | None) -> Path:
         original.remember(path)
     request.note_use(path)
     return path
+
+
+def _describes_itself(conversion: Path) -> bool:
+    """Tell whether a conversion has its model card's keys, which those of ggrt 0.1.0 lack."""
+    from ggrt.formats.gguf_file import read_gguf
+
+    return "general.source.repo_url" in read_gguf(conversion).metadata
 
 
 def fetch_checkpoint(name: str, progress: Progress | None = None) -> Path:

@@ -93,6 +93,8 @@ def quantize(
         )
         if any(isinstance(goal, Target) for goal in goals) and not request.has_text:
             raise InputError("there is nothing to measure with", "give text, or sample_text=True")
+        if request.chunks and not request.has_text:
+            raise InputError("there is no text to take chunks from", "give text, or sample_text=True")
         if not any(goals) and (request.has_text or imatrix or tensor_types):
             raise InputError(
                 "COPY changes no weight", "name a type, or give no text, imatrix or tensor_types"

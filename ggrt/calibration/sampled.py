@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ggrt.calibration.prompts import OPENINGS, QUESTIONS
 from ggrt.chat.template import ChatTemplate, Message, has_template
-from ggrt.errors import InputError, ModelError, larger
+from ggrt.errors import InputError, ModelError, larger, use
 from ggrt.generate.loop import Loop
 from ggrt.generate.request import Request
 from ggrt.generate.text import encode_prompt
@@ -63,7 +63,7 @@ def sample_texts(
     """
     if not model.writes_text:
         raise CannotSampleError(
-            f"{model.path} does not write text, so it can sample none", "give a text with -f"
+            f"{model.path} does not write text, so it can sample none", use("calibrate with", text=None)
         )
     if not (usable := [each for each in _prompts(model) if len(each.tokens) < context]):
         raise CannotSampleError(

@@ -18,7 +18,7 @@ from ggrt.converting.plan import PlannedTensor, bare_name, is_needed
 from ggrt.converting.transforms import TRANSPOSED, Array, Shape, Transform
 from ggrt.converting.vocabulary import Value
 from ggrt.converting.writing import write_gguf
-from ggrt.errors import InputError, ModelError
+from ggrt.errors import InputError, ModelError, use
 from ggrt.formats import adapter as gguf_adapter
 from ggrt.formats.blocks import TensorType
 
@@ -187,7 +187,7 @@ class _Adapter:
             raise ModelError(
                 f"{self._path}: tensor {self._tensors[unused[0]].name!r:.120} is not half of a pair "
                 f"for a matrix of the {architecture} model that its base describes",
-                "give the right --base",
+                use("give the right", base=None),
                 _MERGE,
             )
         if not self._used:

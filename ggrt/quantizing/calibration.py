@@ -8,10 +8,9 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ggrt.calibration.sampled import CannotSampleError, sample_texts
-from ggrt.errors import Notice
+from ggrt.errors import InputError, Notice, smaller
 from ggrt.evaluate.texts import bos_of, tokens_of
 from ggrt.evaluate.windows import Windows
 from ggrt.formats.imatrix import base_name
@@ -20,6 +19,7 @@ from ggrt.jobs.resuming import Progress, ignore
 from ggrt.quantizing.matrices import Matrix
 from ggrt.quantizing.moments.stages import Stages, plan_stages
 from ggrt.quantizing.request import ALL_CHUNKS, QuantizeRequest
+from ggrt.quantizing.samples import MOST_TOKENS, Chunks, spread
 from ggrt.quantizing.workers import thread_count
 from ggrt.runtime.header import Header
 from ggrt.runtime.settings import Settings
@@ -30,19 +30,20 @@ METHOD = "second moments"
 SAMPLED = "sampled by the model"  # in place of a dataset's name
 USUAL_TOKENS = 32_768  # at most, of a text
 USUAL_SAMPLES = 64  # without one
-_FEWEST_SAMPLES = 16
+_FEWEST_SAMPLES, _MOST_SAMPLES = 16, 4096
 _SAMPLES_PER_CHUNK = 0.6  # Many replies end early, so this gives about half as many tokens as the text has.
 
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
     model: Header
-    chunks: Sequence[NDArray[np.int32]]  # each runs from position 0
+    chunks: Chunks  # each runs from position 0
     datasets: Sequence[str]  # their names, without folders
     settings: Settings
     stages: Stages
     unsampled: int = 0  # texts that the model has yet to sample
     insists: bool = False  # whether the run is refused if the model cannot
+    earlier_chunks: Chunks = ()  # those of the text that versions 1 and 2 of the measurements took
 
     @classmethod
     def of(cls, model: Header, matrices: Sequence[Matrix], request: QuantizeRequest) -> Self:
@@ -50,7 +51,7 @@ class Calibration:
         settings = Settings(threads=request.threads, memory=request.memory, gpus=request.gpus)
         context = request.context or model.hyperparameters.trained_context
         check_positions(model.graph, context)
-        chunks = _chunks_of(model, request, context) if request.corpus.names else []
+        chunks, earlier = _chunks_of(model, request, context) if request.corpus.names else ([], [])
         datasets = [base_name(name) for name in request.corpus.names]
         if samples := _samples_for(model, request, len(chunks)):
             datasets.append(SAMPLED)
@@ -58,7 +59,7 @@ class Calibration:
             context = len(chunks[0])
         model.note_context(context)
         stages = plan_stages(model.graph, matrices, context, settings, thread_count(request.threads))
-        return cls(model, chunks, datasets, settings, stages, samples, insists=bool(request.sample_text))
+        return cls(model, chunks, datasets, settings, stages, samples, bool(request.sample_text), earlier)
 
     def sampled(self, on_progress: Callable[[Progress], None] = ignore) -> Self:
         """Return the calibration with the texts that the model is to sample among its chunks."""
@@ -100,19 +101,25 @@ def _samples_for(model: Header, request: QuantizeRequest, chunks: int) -> int:
     Rounding that is fitted to one kind of text can harm other kinds, so by default they join any corpus.
     """
     if not chunks:
-        return USUAL_SAMPLES if request.chunks in (None, ALL_CHUNKS) else request.chunks
+        count = USUAL_SAMPLES if request.chunks in (None, ALL_CHUNKS) else request.chunks
+        if count > _MOST_SAMPLES:
+            raise InputError(f"a model samples at most {_MOST_SAMPLES} texts", smaller("chunks"))
+        return count
     wanted = model.writes_text if request.sample_text is None else request.sample_text
-    return max(_FEWEST_SAMPLES, round(_SAMPLES_PER_CHUNK * chunks)) if wanted else 0
+    return min(max(_FEWEST_SAMPLES, round(_SAMPLES_PER_CHUNK * chunks)), _MOST_SAMPLES) if wanted else 0
 
 
-def _chunks_of(model: Header, request: QuantizeRequest, context: int) -> list[NDArray[np.int32]]:
-    """Take chunks at even steps, so that all parts of the text count, and frame each as the model wants."""
+def _chunks_of(model: Header, request: QuantizeRequest, context: int) -> tuple[Chunks, Chunks]:
+    """Return the chunks to calibrate on, and the `earlier_chunks`. Each is framed as the model wants."""
     tokens = tokens_of(model, request.corpus, parse_special=request.parse_special)
     whole = Windows.halves(tokens, context, None, None)
-    count = min(len(whole), request.chunks or max(1, USUAL_TOKENS // whole.size))
-    chunks = whole.tokens[np.arange(count) * len(whole) // count]
-    if (bos := bos_of(model)) is not None:
-        chunks[:, 0] = bos
-    if model.tokenizer.add_eos and model.tokenizer.eos is not None:
-        chunks[:, -1] = model.tokenizer.eos
-    return list(chunks)
+
+    def taken(usual_tokens: int) -> Chunks:
+        chunks = whole.tokens[spread(range(len(whole)), request.chunks or max(1, usual_tokens // whole.size))]
+        if (bos := bos_of(model)) is not None:
+            chunks[:, 0] = bos
+        if model.tokenizer.add_eos and model.tokenizer.eos is not None:
+            chunks[:, -1] = model.tokenizer.eos
+        return list(chunks)
+
+    return taken(USUAL_TOKENS), taken(MOST_TOKENS)

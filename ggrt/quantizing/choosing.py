@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from ggrt.errors import InputError
+from ggrt.errors import InputError, Notice, use
 from ggrt.formats.blocks import TensorType
 from ggrt.quantizing.mixes import (
     VALUES,
@@ -60,12 +60,13 @@ class Overrides:
         for rule in self.type_rules:
             if not (found := list(filter(rule.finds, matrices))):
                 raise InputError(
-                    f"--tensor-type {rule.pattern.pattern!r:.60} finds no matrix that can be quantized",
-                    "--dry-run without it lists them",
+                    f"the pattern {rule.pattern.pattern!r:.60} finds no matrix that can be quantized",
+                    "correct it",
+                    use("leave it out and list them with", dry_run=True),
                 )
             if all(wanted[matrix] is not rule.type for matrix in found):
                 _log.warning(
-                    "--tensor-type %.60r changes nothing: other flags come first for all that it finds, "
+                    "the pattern %.60r changes nothing: other settings come first for all that it finds, "
                     "and make %s %s",
                     *(rule.pattern.pattern, found[0].name, wanted[found[0]].name),
                 )
@@ -130,8 +131,9 @@ def refuse_requantizing(types: Types) -> None:
         if matrix.type.quantized and chosen is not matrix.type:
             raise InputError(
                 f"{matrix.name} is {matrix.type.name} already, and {chosen.name} would add to that error",
-                "start from an F16 or BF16 file, give --allow-requantize, "
-                f"or keep it with --tensor-type {matrix.kind}={matrix.type.name}",
+                "start from an F16 or BF16 file",
+                use("give", allow_requantize=True),
+                use("keep it with", tensor_types=f"{matrix.kind}={matrix.type.name}"),
             )
 
 
@@ -141,10 +143,10 @@ def refuse_guessing(mix: Mix, types: Types, *, dry_run: bool) -> None:
         is_exempt = matrix.is_embedding or matrix.makes_logits or chosen is matrix.type
         if needs_importance(mix, chosen) and not is_exempt:
             cause = f"{matrix.name} would be {chosen.name}, which is too coarse without calibration"
-            remedy = "give a text with -f, or an importance matrix with --imatrix"
+            remedies = use("calibrate with", text=None), use("give an importance matrix with", imatrix=None)
             if not dry_run:
-                raise InputError(cause, remedy)
-            _log.warning("%s; to write the file, %s", cause, remedy)
+                raise InputError(cause, *remedies)
+            _log.warning(Notice(f"{cause}, so a real run would be refused", *remedies))
             return
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ggrt.cpu.decoding import decode_rows
-from ggrt.errors import ModelError
+from ggrt.errors import ModelError, use
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import GgufFile, Tensor
 from ggrt.graph.values import Role
@@ -96,7 +96,7 @@ def checked_rows(model: Path, tensor: Tensor, rows: ArrayLike, target: TensorTyp
     if largest > _LARGEST_F16 and target not in (TensorType.F32, TensorType.BF16, tensor.type):
         raise ModelError(
             f"{model}: tensor {tensor.name} holds {largest:.3g}, too large for {target.name}",
-            f"give --tensor-type {tensor.name}=bf16",
+            use("give", tensor_types=f"{tensor.name}=bf16"),
         )
     return values
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ggrt.errors import InputError, ModelError
+from ggrt.errors import InputError, ModelError, use
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf
 from ggrt.formats.gguf_layout import Layout, TensorInfo
@@ -22,7 +22,7 @@ from ggrt.storage import writing
 
 VERSION = 3  # 2 lacks the tensors NAME.diffuse, and 1 also names its model in another way
 _TYPE = "measurements"  # as `general.type`, and the prefix of the other keys
-_REMEDY = "name another file with --measurements, or remove this one if you have no use for it"
+_REMEDIES = use("name another file with", measurements=None), "remove this one if you have no use for it"
 
 
 class Subject(NamedTuple):
@@ -56,7 +56,7 @@ class Measurements(NamedTuple):
             done = keys.integer(f"{_TYPE}.chunks_done", most=subject.chunks)
             checksum = keys.text(f"{_TYPE}.checksum")
         except ModelError as error:
-            raise InputError(error.cause, _REMEDY) from None
+            raise InputError(error.cause, *_REMEDIES) from None
         if version == 1 and subject.model == digest_in_version_1(model):
             if not ran_alike_in_version_1(model, subject):
                 raise _unusable(path, "these measurements were made by a ggrt that ran this model wrongly")
@@ -104,7 +104,7 @@ def ran_alike_in_version_1(model: Header, subject: Subject) -> bool:
 
 
 def _unusable(path: Path, cause: str) -> InputError:
-    return InputError(f"{path}: {cause}", _REMEDY)
+    return InputError(f"{path}: {cause}", *_REMEDIES)
 
 
 def _checksum(arrays: dict[str, NDArray[np.float32]]) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ggrt.errors import InputError, ModelError
+from ggrt.errors import InputError, ModelError, smaller, use
 from ggrt.jobs.resuming import Progress, ignore
 from ggrt.quantizing.gradients.backpropagation import backpropagate, needs_of
 from ggrt.quantizing.gradients.rule import Run
@@ -47,23 +47,23 @@ def read_finished(model: Header, matrices: Sequence[Matrix], path: Path) -> Meas
 
 
 def measure(
-    used: Measured,
+    ways: Sequence[tuple[Measured, Chunks]],
     matrices: Sequence[Matrix],
-    choices: Sequence[Chunks],
     path: Path | None,
     workers: Workers,
     *,
     memory: int | None = None,
     on_progress: Callable[[Progress], None] = ignore,
 ) -> Measurements:
-    """Measure a model's sensitivities on the first choice of chunks, or on any that `path` has begun with.
+    """Measure a model's sensitivities in the first of some `ways`, or in any that `path` has begun with.
 
     With None, that is a file in the cache folder for this model and text.
     """
-    model, subjects = used.model, [_subject(used, chunks) for chunks in choices]
+    model, subjects = ways[0][0].model, [_subject(*way) for way in ways]
     path = path or _cached(model, subjects)
     found = _so_far(path, model, subjects, matrices)
-    chunks = choices[subjects.index(found.subject)]
+    used, chunks = ways[subjects.index(found.subject)]
+    model = used.model
     if (first := found.chunks_done) == len(chunks):
         _log.info("using the measurements in %s", path)
         return found
@@ -126,7 +126,8 @@ def _cached(model: Header, subjects: Sequence[Subject]) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"{folder}: {error.strerror}", "name another place with --measurements") from None
+        remedy = use("name another place with", measurements=None)
+        raise InputError(f"{folder}: {error.strerror}", remedy, "set GGRT_CACHE to another folder") from None
     times = [shard.stamp.modified_ns for shard in model.stored.mappings]
     keys: list[tuple[object, ...]] = [(version, *each) for version in (VERSION, 2) for each in subjects]
     alike = (each for each in subjects if ran_alike_in_version_1(model, each))
@@ -160,13 +161,16 @@ def _tapes_that_fit(model: Header, sums: Sensitivities, tokens: int, threads: in
     if free < least:
         raise InputError(
             f"measuring takes {(least - free >> 20) + 1} MiB more RAM than is free",
-            "free some, or use a smaller -c or -t",
+            "free some",
+            smaller("context", "threads"),
         )
     if allowed is not None and allowed < least:
         # What a process starts with varies a little, so the next run gets some slack.
         enough = ((least + resident_bytes() >> 24) + 2) << 4
         raise InputError(
-            "--memory is too small to measure in", f"give it {enough}MiB, or use a smaller -c or -t"
+            "the limit on memory is too small to measure in",
+            use(memory=f"{enough}MiB"),
+            smaller("context", "threads"),
         )
     # The rest of free RAM is best left to the model's pages.
     return min((free - least) // 2, (free if allowed is None else allowed) - least) // needs.tape

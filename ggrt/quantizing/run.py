@@ -24,7 +24,7 @@ from ggrt.quantizing.mixes import Mix
 from ggrt.quantizing.outputs import Outputs
 from ggrt.quantizing.recipe import Change, Recipe
 from ggrt.quantizing.request import Destination, Goal, QuantizeRequest, Target
-from ggrt.quantizing.samples import MOST_TOKENS, Chunks, Measured, as_used, spread
+from ggrt.quantizing.samples import Chunks, Measured, as_used
 from ggrt.quantizing.slabs import Quant
 from ggrt.quantizing.targets import Allowance, candidates_of
 from ggrt.quantizing.trials import Candidates, Trials
@@ -156,7 +156,8 @@ class _Planner:
                 calibrated=self._request.has_text,
             )
             spent = [allowance.spend(trials) for allowance in allowances]
-        return [(recipe, loss_of(self._used.pooling, divergence)) for recipe, divergence in spent]
+        pooling = self._used.pooling_of(found.subject.chunks, found.subject.scored_tokens)
+        return [(recipe, loss_of(pooling, divergence)) for recipe, divergence in spent]
 
     def judge(self, paths: Mapping[Goal, Path]) -> dict[Goal, Loss]:
         """Measure the loss of the quants that can be read back, if some of the text was held out."""
@@ -198,11 +199,12 @@ class _Planner:
         if not text:
             assert request.measurements
             return read_finished(self._model, self._matrices, request.measurements)
-        # Versions 1 and 2 of the measurements held nothing out, and took more.
-        earlier = spread(text, request.chunks or max(1, MOST_TOKENS // len(text[0])))
+        ways = [(self._used, self._used.enough(hold_out(text)[0]))]
+        # Versions 1 and 2 of the measurements held nothing out, took more, and always scored the logits.
+        if self._model.writes_text and (given := self._copy.calibration) and given.earlier_chunks:
+            ways.append((Measured(self._model, None), given.earlier_chunks))
         return measure(
-            *(self._used, self._matrices, [self._used.enough(hold_out(text)[0]), earlier]),
-            *(request.measurements, workers),
+            *(ways, self._matrices, request.measurements, workers),
             memory=request.memory,
             on_progress=partial(self._listener.on_chunks, "measuring"),
         )

@@ -90,6 +90,10 @@ class Measured(NamedTuple):
         tokens = min(max(FEWEST_TOKENS, _TOKENS_FOR_EXPERT * sparsity), MOST_TOKENS)
         return spread(chunks, max(1, tokens * len(chunks) // sum(map(len, chunks))))
 
+    def pooling_of(self, chunks: int, scored: int) -> Pooling | None:
+        """Return what some measurements priced. Early ones scored tokens, even of a model that pools."""
+        return self.pooling if scored <= (len(_PASSAGE_ENDS) + 1) * chunks else None
+
     def _text(self, tokens: NDArray[np.int32]) -> str:
         """Spell tokens out, so that they can be framed anew. Control tokens alone would leave no text."""
         return (

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ggrt.errors import InputError
+from ggrt.errors import InputError, use
 from ggrt.evaluate.summary import MIX_KEY, Size
 from ggrt.formats.blocks import TensorType
 from ggrt.graph.graph import Graph
@@ -55,7 +55,9 @@ def candidates_of(
 
     if not requantize and all(matrix.type.quantized for matrix in matrices):
         raise InputError(
-            "this model is quantized already", "start from an F16 or BF16 file, or give --allow-requantize"
+            "this model is quantized already",
+            "start from an F16 or BF16 file",
+            use("give", allow_requantize=True),
         )
     return {matrix: own(matrix) for matrix in matrices}
 
@@ -79,8 +81,10 @@ class Allowance:
         if self._total < least:
             size, bits = -(-least >> 20), -(-800 * least // parameters) / 100
             raise InputError(
-                "the smallest types that this model's rows and the flags allow take more than that",
-                f"give {f'--size {size}MiB' if self._of_file else f'--bpw {bits}'} or more",
+                "the smallest types that this model's rows and your settings allow take more than that",
+                use("give", size=f"{size}MiB or more")
+                if self._of_file
+                else use("give", bpw=f"{bits} or more"),
             )
         self._fixed = least - self._sum(smallest)
         largest = {matrix: max(kinds, key=matrix.size) for matrix, kinds in candidates.items()}

@@ -6,6 +6,7 @@ import pytest
 
 import ggrt as api
 from ggrt.formats.gguf_file import read_gguf
+from ggrt.hub import ModelRequest
 from tests.cli.conftest import ggrt  # noqa: F401
 from tests.cli.scoring import TEXT
 from tests.cli.test_quantize import MODEL
@@ -76,6 +77,16 @@ def test_a_notebook_and_a_shell_make_the_same_folder(run, repository, tmp_path):
         )
 
 
+def test_a_conversion_without_its_cards_keys_is_neither_used_nor_replaced(run, repository, tmp_path):
+    card = {"README.md": b"---\nlicense: mit\n---\n"}
+    offer_checkpoint(repository, tmp_path, weights=random_weights(CONFIG, "float16"), files=card)
+    (old := ModelRequest(REPO, "F16").converted).parent.mkdir(parents=True)
+    MODEL.write(old)
+    assert run("quantize", REPO, "Q8_0").out
+    assert read_gguf(tmp_path / "tiny-Q8_0.gguf").metadata["general.license"] == "mit"
+    assert old.read_bytes() == MODEL.path.read_bytes()
+
+
 def test_a_repository_of_ggufs_gives_its_floats_and_never_a_quant(run, repository, tmp_path):
     repository.files["m-Q4_K_M.gguf"] = b"GGUF"
     assert "no GGUF in F16" in run("quantize", REPO, "Q4_0").refusal(1)
@@ -106,6 +117,10 @@ def test_an_adapter_converts_by_name(run, repository, tmp_path):
         ({"bpw": [4, float("nan")]}, "from 1 to 32"),
         ({"size": 10**5}, "nothing to measure"),
         ({"types": "COPY", "text": "a"}, "changes no weight"),
+        ({"types": "Q4_0", "chunks": 2}, "no text"),
+        ({"types": "Q4_0", "sample_text": True, "chunks": 10**9}, "smaller chunks$"),
+        ({"types": "Q4_0", "tensor_types": {"none": "Q8_0"}}, "^the pattern.*; correct it$"),
+        ({"bpw": 2, "text": "in the end"}, r"give bpw=\S+ or more"),
         ({"types": "Q4_0,Q8_0"}, "name a folder"),
         ({"types": "Q4_0", "tensor_types": {"(": "Q8_0"}}, "regular expressions"),
         ({"types": "Q4_0", "metadata": {"a": [1]}}, "a bool"),
@@ -117,6 +132,14 @@ def test_faulty_arguments(tmp_path, keywords, cause):
     with pytest.raises(api.InputError, match=cause):
         api.quantize(MODEL.path, tmp_path / "q.gguf", **keywords)
     assert not list(tmp_path.iterdir())
+
+
+def test_remedies_are_keywords_that_can_be_pasted(tmp_path):
+    (quant,), out = api.quantize(MODEL.path, tmp_path / "q.gguf", "Q8_0"), tmp_path / "out.gguf"
+    with pytest.raises(api.InputError, match=r"allow_requantize=True, or .* tensor_types={'\w+': 'Q8_0'}$"):
+        api.quantize(quant, out, "Q4_0")
+    with pytest.raises(api.OutOfMemoryError, match=r"use memory=\d+ \* 2\*\*20"):
+        api.quantize(MODEL.path, out, "Q4_0", text=TEXT, context=64, memory=1)
 
 
 def test_a_callback_that_raises_leaves_no_file(tmp_path):

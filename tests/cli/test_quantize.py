@@ -233,7 +233,7 @@ def test_a_full_disk_is_noticed_before_and_during_the_work(ggrt, out, monkeypatc
 @pytest.mark.parametrize("words", ["IQ2_M", "IQ3_XS", "Q2_K_S", "Q8_0 --tensor-type ffn_up=iq1_s"])
 def test_the_coarsest_types_need_calibration(ggrt, out, words):
     model = TinyModel(width=256, feed_forward=256, head_size=32, weight_type=TensorType.F16)
-    assert "-f, or an importance matrix" in ggrt("quantize", model.path, out, *words.split()).refusal(1)
+    assert "-f, or give an importance matrix" in ggrt("quantize", model.path, out, *words.split()).refusal(1)
     assert not list(out.parent.iterdir())
 
 

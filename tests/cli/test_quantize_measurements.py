@@ -1,15 +1,20 @@
 """Measurements take hours, so every release must open those of the first."""
 
+import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
+from ggrt.datasets.corpus import Corpus
+from ggrt.evaluate.texts import bos_of, tokens_of
+from ggrt.evaluate.windows import Windows
 from ggrt.formats.blocks import TensorType
 from ggrt.quantizing import measuring
 from ggrt.quantizing.matrices import matrices_of
-from ggrt.quantizing.measurements import Measurements
+from ggrt.quantizing.measurements import Measurements, Subject
 from ggrt.quantizing.measuring import read_finished
 from ggrt.runtime.header import Header
 from tests.cli.test_quantize_targets import LINES, bits_of
@@ -43,6 +48,26 @@ def test_version_2_goes_on_with_the_chunks_that_it_began_with(ggrt, tmp_path, mo
     )
     for matrix in matrices:
         assert 1 < after.sums[matrix].rows.sum() / before.sums[matrix].rows.sum() < 1.2
+
+
+@pytest.mark.parametrize(("pooling", "context"), [(None, 200), (1, 64)])
+def test_earlier_versions_are_known_for_a_long_text_and_for_a_decoder_that_pools(
+    ggrt, tmp_path, pooling, context
+):
+    model = replace(MODEL, keys={"llama.pooling_type": pooling}).path
+    header, text, kept = Header.read(model), tmp_path / "text.txt", tmp_path / "kept.gguf"
+    text.write_text("\n".join(LINES * 20))
+    # The chunks and the subject as 0.1.0 made them.
+    whole = Windows.halves(tokens_of(header, Corpus((text,))), context, bos_of(header), None)
+    count = 16_384 // context
+    assert len(whole) > 2 * count + 1
+    chunks = replace(whole, tokens=whole.tokens[np.arange(count) * len(whole) // count]).chunks()
+    digest = hashlib.sha256(np.array([chunk.tokens for chunk in chunks], "<i4").tobytes()).hexdigest()
+    sums = Measurements.read(VERSION_1, Header.read(MODEL.path), matrices_of(header)).sums
+    Measurements(Subject(header.digest, digest, count, count * whole.scored), count - 1, sums).write(kept)
+    line = ["--bpw", 6, "--measurements", kept, "-f", text, "-c", context, "-t", 1, "--dry-run"]
+    result = ggrt("quantize", model, tmp_path / "q.gguf", *line)
+    assert f"resuming after chunk {count - 1}" in result.err and "expected KL" in result.out
 
 
 def test_version_1_is_read_whole():

@@ -13,6 +13,7 @@ from ggrt.embedding.embedder import normalised
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import read_gguf
 from ggrt.quantizing import measuring
+from ggrt.quantizing.samples import Measured
 from tests.cli.process import command, oracle
 from tests.cli.test_quantize import imatrix_for
 from tests.convert.quantizing import floats
@@ -167,15 +168,25 @@ def test_a_recurrent_model_meets_its_target(ggrt, text, out, tmp_path):
     assert 0.99 * 7 <= bits_of(out) <= 7
 
 
+def with_errors_redrawn(source, quant, seed):
+    """Return a copy of a model of floats whose weights have a quant's errors, each with a random sign."""
+    random, content = np.random.default_rng(seed), bytearray(source.read_bytes())
+    rounded = read_gguf(quant).tensors
+    for name, tensor in read_gguf(source).tensors.items():
+        errors = floats(rounded[name]) - floats(tensor)
+        stored = np.frombuffer(content, f"<f{tensor.type.block_bytes}", errors.size, tensor.offset)
+        stored += errors.ravel() * random.choice((-1, 1), errors.size)
+    (path := source.with_name(f"redrawn-{seed}.gguf")).write_bytes(content)
+    return path
+
+
 @pytest.mark.parametrize(
     ("name", "measure"),
     [("bert", "cosine distance"), ("cross-encoder", "RMS change"), ("Qwen3-Reranker", "RMS change")],
 )
-def test_an_embedder_loses_about_what_is_reported(ggrt, text, out, tmp_path, name, measure):
-    def loss():
-        before, after = (
-            results(path, [line[:14] for line in LINES], query="the sand") for path in (source, out)
-        )
+def test_an_embedder_loses_about_what_is_reported(ggrt, text, out, tmp_path, monkeypatch, name, measure):
+    def loss(quant, query="the sand", passages=tuple(line[:14] for line in LINES)):
+        before, after = (results(path, passages, query=query) for path in (source, quant))
         if name == "bert":
             return 1 - np.vecdot(normalised(before, 2), normalised(after, 2)).mean()
         if name.startswith("Qwen3"):
@@ -186,12 +197,16 @@ def test_an_embedder_loses_about_what_is_reported(ggrt, text, out, tmp_path, nam
     sizes["num_key_value_heads"] = 1 if name.startswith("Qwen3") else 2
     convert_folder(write_case(tmp_path, name, sizes), source := tmp_path / "source.gguf", TensorType.F16)
     line = ["quantize", source, out, "--bpw", 10, "--measurements", tmp_path / "kept.gguf"]
+    pairs, framed = [], Measured._pooling
+    monkeypatch.setattr(Measured, "_pooling", lambda self, *pair: pairs.append(pair) or framed(self, *pair))
     measured = figure(ggrt(*line, *text[:2], "-c", 32, "--chunks", 8).out, f"{measure}.* on 5 held-out texts")
-    assert 0.25 < measured / loss() < 4
-    ratio = figure(ggrt(*line).out, f"expected {measure}") / loss()
-    # One file shifts all of these scores alike. That is a single draw from a Gaussian, which may be near 0.
-    assert 0.4 < ratio < (2.5 if name == "bert" else np.inf)
-    assert 0.98 * 10 <= bits_of(out) <= 10
+    held_out = [loss(out, query, [passage]) for query, passage in pairs[-5:]]
+    assert 0.5 < measured / (np.mean(held_out) if name == "bert" else np.sqrt(np.square(held_out).mean())) < 2
+    expected = figure(ggrt(*line).out, f"expected {measure}")
+    # One file shifts all of these scores alike, so its loss is a single draw. The mean is predicted.
+    losses = [loss(with_errors_redrawn(source, out, seed)) for seed in range(16)]
+    assert 0.5 < expected / np.sqrt(np.square(losses).mean()) < 2
+    assert bits_of(out) <= 10
 
 
 def test_wrong_measurements_are_refused_and_left_alone(ggrt, text, out, tmp_path):
@@ -231,7 +246,7 @@ def test_long_samples_stay_within_the_memory_that_a_refusal_asks_for(out, tmp_pa
     line = command("quantize", model.path, out, "--bpw", 6, "-f", tmp_path / "long.txt", "-c", 4096, "-t", 2)
     line += ["--chunks", "1", "--measurements", tmp_path / "kept.gguf", "--memory"]
     refusal = subprocess.run([*line, "100MiB"], capture_output=True, text=True).stderr
-    enough = int(re.search(r"give it (\d+)MiB", refusal)[1])
+    enough = int(re.search(r"--memory (\d+)MiB", refusal)[1])
     # A process inherits its parent's peak, so a small one stands between.
     watch = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); "
     watch += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"

@@ -26,16 +26,26 @@ _FLAGS = {
     "binary_files": "-bf",
     "multiple_choice": "--multiple-choice",
     "assistant_only": "--assistant-only",
+    "truncate": "--truncate",
+    "text": "-f",
+    "chunks": "--chunks",
+    "imatrix": "--imatrix",
+    "allow_requantize": "--allow-requantize",
+    "tensor_types": "--tensor-type",
+    "dry_run": "--dry-run",
+    "bpw": "--bpw",
+    "size": "--size",
+    "measurements": "--measurements",
+    "base": "--base",
+    "base_model_id": "--base-model-id",
 }
 
 
 def as_flag(setting: str, value: object) -> str | None:
     if setting == "mmap":
         return "neither --no-mmap nor --mlock"
-    if setting == "truncate":
-        return "--truncate"
     flag = _FLAGS.get(setting)
-    return flag if flag is None or value is None else f"{flag} {value}"
+    return flag if flag is None or value is None or value is True else f"{flag} {value}"
 
 
 def as_bench_flag(setting: str, value: object) -> str | None:
