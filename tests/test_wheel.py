@@ -41,8 +41,10 @@ def test_every_library_that_the_source_imports_is_declared():
     extras = [
         each for name, extra in project["optional-dependencies"].items() if name != "dev" for each in extra
     ]
-    # Each module here has the name of its distribution, up to the first hyphen.
+    # Each module has the name of its distribution, up to the first hyphen, but for these.
+    modules = {"markdown": "markdown_it", "pyyaml": "yaml"}
     declared = {re.match(r"\w+", requirement)[0] for requirement in project["dependencies"] + extras}
+    declared = {modules.get(name, name) for name in declared}
     imported = {
         name.partition(".")[0]
         for path in ROOT.glob("ggrt*/**/*.py")

@@ -20,11 +20,11 @@ def unechoed() -> Iterator[None]:
 
 def _set_echo(on: bool) -> bool:
     """Switch the echo of stdout's terminal, and return whether it was on."""
-    if sys.platform == "win32":  # a console echoes only while it is read
+    if sys.platform == "win32" or not sys.stdout.isatty():  # Windows' console echoes only while it is read
         return False
     import termios
 
-    with suppress(OSError, termios.error):  # stdout is no terminal, or it has hung up
+    with suppress(OSError, termios.error):  # it has hung up, or is not this process's
         # The system would stop a background job for changing the terminal.
         if os.tcgetpgrp(sys.stdout.fileno()) == os.getpgrp():
             attributes = termios.tcgetattr(sys.stdout)
