@@ -16,10 +16,12 @@ from ggrt.evaluate.windows import Windows
 from ggrt.formats.imatrix import base_name
 from ggrt.formats.metadata import MetadataValue
 from ggrt.jobs.resuming import Progress, ignore
+from ggrt.quantizing.gradients.sensitivity import no_sensitivities
 from ggrt.quantizing.matrices import Matrix
+from ggrt.quantizing.measuring import measuring_bytes
 from ggrt.quantizing.moments.stages import Stages, plan_stages
 from ggrt.quantizing.request import ALL_CHUNKS, QuantizeRequest
-from ggrt.quantizing.samples import MOST_TOKENS, Chunks, spread
+from ggrt.quantizing.samples import MOST_TOKENS, Chunks, as_used, spread
 from ggrt.quantizing.workers import thread_count
 from ggrt.runtime.header import Header
 from ggrt.runtime.settings import Settings
@@ -46,8 +48,13 @@ class Calibration:
     earlier_chunks: Chunks = ()  # those of the text that versions 1 and 2 of the measurements took
 
     @classmethod
-    def of(cls, model: Header, matrices: Sequence[Matrix], request: QuantizeRequest) -> Self:
-        """Read the request's text, and refuse what cannot run. This is quick, and samples nothing yet."""
+    def of(
+        cls, model: Header, matrices: Sequence[Matrix], request: QuantizeRequest, *, measured: bool = False
+    ) -> Self:
+        """Read the request's text, and refuse what cannot run. This is quick, and samples nothing yet.
+
+        If the model is to be `measured` too, the memory that a refusal asks for does for both.
+        """
         settings = Settings(threads=request.threads, memory=request.memory, gpus=request.gpus)
         context = request.context or model.hyperparameters.trained_context
         check_positions(model.graph, context)
@@ -58,7 +65,13 @@ class Calibration:
         else:
             context = len(chunks[0])
         model.note_context(context)
-        stages = plan_stages(model.graph, matrices, context, settings, thread_count(request.threads))
+        threads = thread_count(request.threads)
+        other = (
+            measuring_bytes(as_used(model).model, no_sensitivities(matrices), context, threads)
+            if measured
+            else 0
+        )
+        stages = plan_stages(model.graph, matrices, context, settings, threads, other)
         return cls(model, chunks, datasets, settings, stages, samples, bool(request.sample_text), earlier)
 
     def sampled(self, on_progress: Callable[[Progress], None] = ignore) -> Self:

@@ -150,13 +150,18 @@ def _so_far(
     return found
 
 
-def _tapes_that_fit(model: Header, sums: Sensitivities, tokens: int, threads: int, memory: int | None) -> int:
-    """Return how many segments have room to keep their tapes, or refuse if memory is too small.
+def measuring_bytes(model: Header, sums: Sensitivities, tokens: int, threads: int) -> int:
+    """Return the least memory that measuring adds to the process's.
 
     The sums are counted too, since they are mostly untouched so far, and so not yet resident.
     """
-    needs = needs_of(model.graph, tokens, threads)
-    least = needs.memory + _MARGIN + sum(part.nbytes for sensitivity in sums.values() for part in sensitivity)
+    sum_bytes = sum(part.nbytes for sensitivity in sums.values() for part in sensitivity)
+    return needs_of(model.graph, tokens, threads).memory + _MARGIN + sum_bytes
+
+
+def _tapes_that_fit(model: Header, sums: Sensitivities, tokens: int, threads: int, memory: int | None) -> int:
+    """Return how many segments have room to keep their tapes, or refuse if memory is too small."""
+    needs, least = needs_of(model.graph, tokens, threads), measuring_bytes(model, sums, tokens, threads)
     free, allowed = available_memory(), None if memory is None else memory - resident_bytes()
     if free < least:
         raise InputError(

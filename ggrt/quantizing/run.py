@@ -113,7 +113,9 @@ class _Planner:
         if not request.allow_requantize:
             refuse_requantizing(self._pinned)
         unchanged = {matrix: matrix.type for matrix in self._matrices}
-        planned = Calibration.of(model, self._matrices, request) if request.has_text else None
+        planned = (
+            Calibration.of(model, self._matrices, request, measured=judges) if request.has_text else None
+        )
         self._copy = Recipe(
             model.file, unchanged, None, importance, planned, dict(request.keys), request.split
         )

@@ -64,9 +64,12 @@ def with_priors(inputs: Sequence[Input]) -> list[Input]:
 
 
 def plan_stages(
-    model: Graph, matrices: Sequence[Matrix], context: int, settings: Settings, threads: int
+    model: Graph, matrices: Sequence[Matrix], context: int, settings: Settings, threads: int, other_bytes: int
 ) -> Stages:
-    """Fit the stages for chunks of up to `context` tokens to the memory that is free, or refuse."""
+    """Fit the stages for chunks of up to `context` tokens to the memory that is free, or refuse.
+
+    A refusal asks for enough to hold `other_bytes` too, which another part of the run will need.
+    """
     readers = readers_of(model, matrices)
     graph, parallel = tapped(model, readers), max(1, BATCH_TOKENS // context)
     micro_batch = settings.micro_batch if graph.causal else parallel * context
@@ -100,7 +103,7 @@ def plan_stages(
             ]
             return Stages(stages, running.headroom(machine.host), freed, threads)
         if found.overfull == [machine.host]:
-            tried.append(found)
+            tried.append(replace(found, data_bytes=max(found.data_bytes, other_bytes)))
     refusal = DoesNotFitError([graph], work, max(tried, key=lambda each: each.headroom(machine.host)))
     raise OutOfMemoryError(f"calibrating {refusal.cause}", refusal.remedies[0], smaller("threads"))
 
