@@ -30,3 +30,8 @@ def pytest_configure(config):
     # Compiled kernels are worth keeping between runs, but not among the user's own.
     if not os.environ.get("GGRT_CACHE"):
         os.environ["GGRT_CACHE"] = str(config.rootpath / ".pytest_cache" / "ggrt")
+
+
+def pytest_make_parametrize_id(val, argname):
+    # Workers must agree on the tests' names, and a file's bytes may hold the time, as gzip's do.
+    return argname if isinstance(val, bytes) else None
