@@ -11,7 +11,7 @@ from ggrt.cpu.decoding import decode_rows
 from ggrt.errors import ModelError, use
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import GgufFile, Tensor
-from ggrt.graph.values import Role
+from ggrt.graph.values import Role, Weight
 from ggrt.runtime.header import Header
 
 EMBEDDING = "token_embd.weight"
@@ -61,6 +61,10 @@ class Matrix:
     def locate(self, expert: int) -> tuple[Tensor, int]:
         """Return the tensor that holds an expert, and the row at which the expert starts."""
         return (self.tensors[expert], 0) if len(self.tensors) > 1 else (self.tensors[0], expert * self.rows)
+
+    def top_of(self, weight: Weight) -> int:
+        """Return the row at which a weight that was cut from this matrix starts."""
+        return (weight.parts[0].offset - self.tensors[0].offset) // self.type.row_bytes(self.columns)
 
 
 def matrices_of(model: Header) -> list[Matrix]:

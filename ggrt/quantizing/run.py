@@ -153,10 +153,8 @@ class _Planner:
         with closing(Workers(self._request.threads)) as workers:
             found = self._measurements(workers)
             logging.getLogger("ggrt").info("trying types on each matrix")
-            trials = Trials(
-                *(self._model.path, found, self._copy.importance, workers, self._listener.on_bytes),
-                calibrated=self._request.has_text,
-            )
+            copy, on_bytes = self._copy, self._listener.on_bytes
+            trials = Trials(self._model.path, found, copy.importance, workers, on_bytes, copy.calibration)
             spent = [allowance.spend(trials) for allowance in allowances]
         pooling = self._used.pooling_of(found.subject.chunks, found.subject.scored_tokens)
         return [(recipe, loss_of(pooling, divergence)) for recipe, divergence in spent]

@@ -3,7 +3,7 @@
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import BinaryIO, NamedTuple, TypeAlias
@@ -15,7 +15,7 @@ from ggrt.formats.gguf_file import Tensor
 from ggrt.quantizing.encoders import Encoded, encode
 from ggrt.quantizing.matrices import Matrix, checked_rows, slab_rows
 from ggrt.quantizing.recipe import Change, Recipe
-from ggrt.quantizing.rounding import Factored, calibrated_slab_rows, encode_calibrated
+from ggrt.quantizing.rounding import Factored, Heads, calibrated_slab_rows, encode_calibrated, encode_heads
 from ggrt.quantizing.workers import Workers
 from ggrt.storage import Output
 
@@ -35,6 +35,7 @@ class Slab(NamedTuple):
     expert: int
     rows: range
     factored: Factored | None = None  # the moments of their input, for calibrated rounding
+    heads: Heads | None = None  # if they are whole heads of queries or keys
 
 
 class Written(NamedTuple):
@@ -55,10 +56,23 @@ class Written(NamedTuple):
 Finished: TypeAlias = dict[str, list[Written]]  # by a tensor's name, for each quant
 
 
-def calibrated_slabs(matrix: Matrix, expert: int, factored: Factored) -> Iterator[Slab]:
-    tensor, top = matrix.locate(expert)
-    for rows in _cut(top, matrix.rows, calibrated_slab_rows(matrix.columns)):
-        yield Slab(tensor, expert, rows, factored)
+def calibrated_slabs(
+    matrix: Matrix, expert: int, factored: Factored, heads: Mapping[int, Heads]
+) -> Iterator[Slab]:
+    """Cut a matrix, or one of its experts. `heads` has its queries and keys, by their first rows."""
+    (tensor, top), step = matrix.locate(expert), calibrated_slab_rows(matrix.columns)
+    bottom = top + matrix.rows
+    while top < bottom:
+        if own := heads.get(top):
+            count, size = own.order.shape
+            for some in _cut(0, count, max(1, step // size)):
+                rows = range(top + some.start * size, top + some.stop * size)
+                yield Slab(tensor, expert, rows, factored, own.some(slice(some.start, some.stop)))
+            top += count * size
+        else:
+            stop = min((start for start in heads if start > top), default=bottom)
+            yield from (Slab(tensor, expert, rows, factored) for rows in _cut(top, stop - top, step))
+            top = stop
 
 
 class Sink:
@@ -169,6 +183,8 @@ def _encoded(recipe: Recipe, change: Change, slab: Slab) -> Encoded:
     values = checked_rows(recipe.source.path, tensor, np.arange(slab.rows.start, slab.rows.stop), result.type)
     if not matrix or result.type is tensor.type:
         return Encoded(_stored(slab).data, 0.0, 0.0)
+    if slab.factored and slab.heads and result.type.quantized:
+        return encode_heads(values, result.type, slab.factored, slab.heads)
     if slab.factored:
         return encode_calibrated(values, result.type, slab.factored)
     return encode(values, result.type, recipe.importance.of(matrix, slab.expert))

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from ggrt.cpu.decoding import decode_rows
 from ggrt.formats.blocks import TensorType
+from ggrt.graph.values import Weight
+from ggrt.quantizing.calibration import Calibration
 from ggrt.quantizing.encoders import encode
 from ggrt.quantizing.gradients.sensitivity import INPUT_BLOCKS, Sensitivity
 from ggrt.quantizing.importance import Importance
@@ -23,6 +25,7 @@ Damages: TypeAlias = dict[Matrix, dict[TensorType, float]]
 # Every type is tried on the same rows, so the sample's luck does not favour one.
 _ROWS, _LEAST_ROWS_OF_EXPERT = 128, 16
 _REFERENCE = TensorType.Q4_0  # which is quick, and suits the most rows
+_CANCELLED_IN_HEADS = 0.55  # as measured on SmolLM2, from 2 to 4 bits
 
 
 class Trials:
@@ -35,12 +38,17 @@ class Trials:
         given: Importance,
         workers: Workers,
         progress: Callable[[int, int], None],
-        *,
-        calibrated: bool,
+        calibration: Calibration | None,
     ) -> None:
         self.importance = given.joined_by(found.sums)
-        self._model, self._found, self._calibrated = model, found, calibrated
-        self._workers, self._progress = workers, progress
+        self._model, self._found, self._workers, self._progress = model, found, workers, progress
+        self._left = dict.fromkeys(found.sums, 1.0)
+        if calibration:
+            heads = [
+                each.weight for stage in calibration.stages.stages for each in stage.attending.projections
+            ]
+            for matrix, sums in found.sums.items():
+                self._left[matrix] = left_by_calibration(sums) * left_by_heads(matrix, sums, heads)
         self._errors: Damages = {matrix: {} for matrix in found.sums}
 
     def tried(self, candidates: Candidates) -> Damages:
@@ -79,11 +87,9 @@ class Trials:
     def _divergence(self, matrix: Matrix, kind: TensorType, of_weights: float) -> float:
         """Add up the cost of a matrix's rounded weights and of its rounded input, for each scored token."""
         sensitivity, of_input = self._found.sums[matrix], 0.0
-        if self._calibrated:
-            of_weights *= left_by_calibration(sensitivity)
         if kind.block_size in INPUT_BLOCKS:
             of_input = float(sensitivity.rounding[INPUT_BLOCKS.index(kind.block_size)]) / 2
-        return (of_weights + of_input) / self._found.subject.scored_tokens
+        return (self._left[matrix] * of_weights + of_input) / self._found.subject.scored_tokens
 
 
 def left_by_calibration(sensitivity: Sensitivity) -> float:
@@ -93,6 +99,13 @@ def left_by_calibration(sensitivity: Sensitivity) -> float:
     """
     diffuse, whole = sensitivity.diffuse.tolist()
     return math.sqrt(diffuse / whole) if whole else 1.0
+
+
+def left_by_heads(matrix: Matrix, sensitivity: Sensitivity, heads: Sequence[Weight]) -> float:
+    """Estimate the share of that damage that is left when errors also pass between the rows of `heads`."""
+    rows = sensitivity.rows[0]
+    among = sum(rows[matrix.top_of(each) :][: each.rows].sum() for each in heads if each.name == matrix.name)
+    return 1 - _CANCELLED_IN_HEADS * float(among / rows.sum()) if among else 1.0
 
 
 def damage_of(

@@ -12,7 +12,9 @@ from ggrt.graph.passes import with_input_sums
 from ggrt.jobs.resuming import ignore
 from ggrt.quantizing.calibration import Calibration
 from ggrt.quantizing.matrices import matrices_of
+from ggrt.quantizing.moments.attending import NO_ATTENTION, HeadSums
 from ggrt.quantizing.moments.collecting import Collector
+from ggrt.quantizing.moments.sums import Sums
 from ggrt.quantizing.request import QuantizeRequest
 from ggrt.quantizing.workers import Workers
 from ggrt.runtime.devices import GpuSettings
@@ -32,7 +34,11 @@ def collected(path, folder, **options):
     with closing(Workers(1)) as workers:
         collector = Collector(calibration, Path(folder), workers)
         for stage in calibration.stages.stages:
-            sums = collector.collect(stage, list(stage.readers), ignore)
+            # An imatrix counts first tokens like any others.
+            sums = Sums(stage.readers)
+            collector.collect(
+                stage._replace(attending=NO_ATTENTION), sums, HeadSums(NO_ATTENTION, []), ignore
+            )
             for each, matrices in stage.readers.items():
                 for matrix in matrices:
                     found.setdefault(matrix.name, []).append((sums.whole(each), sums.tokens[each]))

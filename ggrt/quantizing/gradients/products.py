@@ -155,8 +155,7 @@ def _sensitivity(run: Run, weight: Weight) -> Sensitivity | None:
     if not (matrix := next((each for each in run.found if each.name == weight.name), None)):
         return None
     found, turned = run.found[matrix], isinstance(weight, Transposed)
-    top = (weight.parts[0].offset - matrix.tensors[0].offset) // matrix.type.row_bytes(matrix.columns)
-    height = weight.columns if turned else weight.rows
+    top, height = matrix.top_of(weight), weight.columns if turned else weight.rows
     rows = found.rows.reshape(weight.experts, -1)[:, top : top + height]
     # If one matrix holds every head's, they all add to its one sum for each column.
     columns = np.broadcast_to(found.columns, (weight.experts, matrix.columns))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ggrt.graph.values import Value
 from ggrt.quantizing.calibration import Calibration
-from ggrt.quantizing.moments.inputs import Input
+from ggrt.quantizing.moments.attending import HeadSums, with_sinks
 from ggrt.quantizing.moments.stages import Stage
 from ggrt.quantizing.moments.sums import Sums
 from ggrt.quantizing.workers import Workers
@@ -30,9 +30,9 @@ class Collector:
             for index, value in enumerate(stage.graph.carried)
         }
 
-    def collect(self, stage: Stage, inputs: Sequence[Input], on_tokens: Callable[[int], None]) -> Sums:
-        """Run a stage over the whole text. `on_tokens` hears of each batch."""
-        calibration, sums = self._calibration, Sums(inputs)
+    def collect(self, stage: Stage, sums: Sums, heads: HeadSums, on_tokens: Callable[[int], None]) -> None:
+        """Run a stage over the whole text, and add to the sums. `on_tokens` hears of each batch."""
+        calibration, sources = self._calibration, stage.attending.sources
         size, paths = calibration.stages.work.parallel, self.paths
         with ExitStack() as cleanup:
             runner = cleanup.enter_context(load(calibration.model, stage.plan, calibration.settings))
@@ -42,14 +42,15 @@ class Collector:
             later = {value: cleanup.enter_context(paths[value].open("wb")) for value in stage.graph.carried}
             for start in range(0, len(calibration.chunks), size):
                 chunks = calibration.chunks[start : start + size]
-                tokens = sum(map(len, chunks))
+                sizes = [len(chunk) for chunk in chunks]
+                tokens = sum(sizes)
                 values = {value: _read(earlier.get(value), value, tokens) for value in stage.graph.inputs}
                 values |= _step(runner, chunks, values)
                 for value, file in later.items():
                     file.write(values[value].data)
-                sums.add(values, self._workers)
+                sums.add(with_sinks(values, sources, sizes), self._workers)
+                heads.add(values, sizes, self._workers)
                 on_tokens(tokens)
-        return sums
 
 
 def _read(file: BinaryIO | None, value: Value, tokens: int) -> NDArray[np.generic]:

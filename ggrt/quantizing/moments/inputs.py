@@ -1,6 +1,6 @@
 """Find what each matrix multiplies, and make a graph that gives those values out, a block at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -63,10 +63,11 @@ def readers_of(graph: Graph, matrices: Sequence[Matrix]) -> dict[int, Readers]:
     return readers
 
 
-def tapped(graph: Graph, readers: dict[int, Readers]) -> Graph:
-    """Make the inputs' values the graph's only results, and let it be cut after every segment."""
+def tapped(graph: Graph, readers: dict[int, Readers], others: Iterable[Value]) -> Graph:
+    """Make the inputs' values and `others` the graph's only results, and let it be cut after any segment."""
     values = (value for own in readers.values() for each in own for value in (each.value, each.choices))
-    results = {f"input {index}": value for index, value in enumerate(filter(None, dict.fromkeys(values)))}
+    wanted = filter(None, dict.fromkeys([*values, *others]))
+    results = {f"input {index}": value for index, value in enumerate(wanted)}
     return Graph(_with_own_caches(graph.nodes), results).computing(results)
 
 

@@ -11,6 +11,7 @@ from ggrt.graph.passes import PRODUCTS
 from ggrt.jobs.resuming import Progress
 from ggrt.quantizing.calibration import Calibration
 from ggrt.quantizing.matrices import check_finite
+from ggrt.quantizing.moments.attending import HeadSums
 from ggrt.quantizing.moments.checkpoint import Checkpoint
 from ggrt.quantizing.moments.clock import Clock
 from ggrt.quantizing.moments.collecting import Collector
@@ -98,13 +99,14 @@ class _Run:
             pass
 
     def _round(self, stage: Stage, inputs: Sequence[Input], clock: Clock) -> None:
-        cost = _token_cost(stage)
-        sums = self._collector.collect(stage, with_priors(inputs), lambda n: clock.count("running", n * cost))
+        cost, sums = _token_cost(stage), Sums(with_priors(inputs))
+        heads = HeadSums(stage.attending, [matrix for each in inputs for matrix in stage.readers[each]])
+        self._collector.collect(stage, sums, heads, lambda tokens: clock.count("running", tokens * cost))
         slabs = (
             slab
             for each, factored in zip(inputs, self._factored(sums, inputs, stage.readers), strict=True)
             for matrix in stage.readers[each]
-            for slab in calibrated_slabs(matrix, each.expert, factored)
+            for slab in calibrated_slabs(matrix, each.expert, factored, heads.factored(matrix))
         )
         for slab, _ in self._writer.write(slabs):
             clock.count("rounding", len(slab.rows) * slab.tensor.shape[-1])

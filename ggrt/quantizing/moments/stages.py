@@ -9,6 +9,7 @@ from ggrt.errors import OutOfMemoryError, smaller
 from ggrt.graph.graph import Graph
 from ggrt.graph.values import Value
 from ggrt.quantizing.matrices import Matrix
+from ggrt.quantizing.moments.attending import NO_ATTENTION, Attending, attendings_of
 from ggrt.quantizing.moments.inputs import Input, Readers, readers_of, tapped
 from ggrt.quantizing.moments.sums import TILE
 from ggrt.quantizing.rounding import calibrated_slab_rows, factoring_bytes
@@ -32,6 +33,7 @@ class Stage(NamedTuple):
     plan: Plan
     graph: Graph  # of the segment
     readers: Readers
+    attending: Attending
 
 
 class Stages(NamedTuple):
@@ -70,8 +72,9 @@ def plan_stages(
 
     A refusal asks for enough to hold `other_bytes` too, which another part of the run will need.
     """
-    readers = readers_of(model, matrices)
-    graph, parallel = tapped(model, readers), max(1, BATCH_TOKENS // context)
+    readers, attendings = readers_of(model, matrices), attendings_of(model)
+    graph = tapped(model, readers, (value for each in attendings.values() for value in each.graph.inputs))
+    parallel = max(1, BATCH_TOKENS // context)
     micro_batch = settings.micro_batch if graph.causal else parallel * context
     work = Work(context, Want.EMBEDDINGS, parallel, micro_batch=micro_batch, batches=1)
     segments = [range(segment, segment + 1) for segment in range(graph.head_segment + 1)]
@@ -85,7 +88,8 @@ def plan_stages(
     )
     token = max(sum(value.row_bytes for value in (*part.inputs, *part.outputs)) for part in parts)
     copies = 2 if graph.last_with_experts else 1  # experts gather their rows
-    batch = copies * token * parallel * context + threads * 4 * TILE**2
+    probing = max((each.probing_bytes for each in attendings.values()), default=0)
+    batch = copies * token * parallel * context + threads * 4 * TILE**2 + probing
 
     machine, tried = survey(model, settings, job=True), []
     for offload in offloads_for_parts(machine.offload, graph.head_segment):
@@ -98,8 +102,8 @@ def plan_stages(
         if not found.overfull:
             _report(found)
             stages = [
-                Stage(plan, part, readers.get(plan.segments.start, {}))
-                for plan, part in zip(plans, parts, strict=True)
+                Stage(plan, part, readers.get(segment, {}), attendings.get(segment, NO_ATTENTION))
+                for segment, (plan, part) in enumerate(zip(plans, parts, strict=True))
             ]
             return Stages(stages, running.headroom(machine.host), freed, threads)
         if found.overfull == [machine.host]:

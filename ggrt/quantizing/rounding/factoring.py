@@ -81,7 +81,7 @@ class _Regularised:
         # Not the mean, which a few massive activations can raise a thousandfold.
         typical = max(float(np.median(seen)), 1e-6 * float(np.mean(seen)), 1e-20)
         doubt = math.sqrt(len(sums) / max(tokens, 1))
-        diagonal = np.asarray(seen * (1.01 + 0.25 * doubt) + typical * (0.05 + 0.6 * doubt))
+        diagonal = np.asarray(seen * (1.01 + 0.25 * doubt) + typical * (0.05 + 1.2 * doubt))
         self._excess = np.sqrt(np.maximum(seen / (_MASSIVE_ROWS * len(sums) * typical), 1)).astype(np.float32)
         self._level = float(diagonal.mean())
         self.diagonal: NDArray[np.float32] = (diagonal / self._level).astype(np.float32)
