@@ -12,7 +12,7 @@ from ggrt.graph.passes import with_input_sums
 from ggrt.jobs.resuming import ignore
 from ggrt.quantizing.calibration import Calibration
 from ggrt.quantizing.matrices import matrices_of
-from ggrt.quantizing.moments.attending import NO_ATTENTION, HeadSums
+from ggrt.quantizing.moments.attending import HeadSums
 from ggrt.quantizing.moments.collecting import Collector
 from ggrt.quantizing.moments.sums import Sums
 from ggrt.quantizing.request import QuantizeRequest
@@ -26,19 +26,21 @@ from ggrt.scheduler.work import Want, Work
 from tests.tiny.oracle import TEXT
 
 
-def collected(path, folder, **options):
-    """Return a calibration, and by each matrix's name the sums and the number of tokens of each expert."""
+def collected(path, folder, sinks=False, **options):
+    """Return a calibration, and by each matrix's name the sums and the number of tokens of each expert.
+
+    Without `sinks`, first tokens count like any others, as they do in an imatrix.
+    """
     model = Header.read(path, any_kind=True)
     request = QuantizeRequest(corpus=Corpus(texts=[TEXT] * 6), context=40, chunks=3, threads=1, **options)
     calibration, found = Calibration.of(model, matrices_of(model), request), {}
     with closing(Workers(1)) as workers:
         collector = Collector(calibration, Path(folder), workers)
         for stage in calibration.stages.stages:
-            # An imatrix counts first tokens like any others.
-            sums = Sums(stage.readers)
-            collector.collect(
-                stage._replace(attending=NO_ATTENTION), sums, HeadSums(NO_ATTENTION, []), ignore
-            )
+            attending = stage.attending if sinks else stage.attending._replace(sources=[])
+            sums, heads = Sums(stage.readers), HeadSums(attending, matrices_of(model))
+            collector.collect(stage._replace(attending=attending), sums, heads, ignore)
+            assert all(each.trace(axis1=1, axis2=2).min() > 0 for each in heads.sums.values())
             for each, matrices in stage.readers.items():
                 for matrix in matrices:
                     found.setdefault(matrix.name, []).append((sums.whole(each), sums.tokens[each]))

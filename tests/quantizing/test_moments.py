@@ -38,18 +38,22 @@ def test_an_encoder_runs_on_framed_chunks(name, tmp_path):
     assert {(chunk[0], chunk[-1]) for chunk in calibration.chunks} == {(tokenizer.bos, tokenizer.eos)}
 
 
-def test_the_first_moments_are_those_of_the_normed_embeddings(tmp_path):
-    calibration, found = collected(MODELS["llama"].path, tmp_path)
+def test_the_first_moments_are_those_of_the_normed_embeddings_with_heavy_first_tokens(tmp_path):
+    calibration, found = collected(MODELS["llama"].path, tmp_path, sinks=True)
     table, gains = (
         calibration.model.file.tensors[f"{name}.weight"] for name in ("token_embd", "blk.0.attn_norm")
     )
     x = table.data.view(np.float32).reshape(table.shape)[np.concatenate(calibration.chunks)].astype(float)
     x /= np.sqrt(np.mean(x**2, axis=1, keepdims=True) + calibration.model.hyperparameters.epsilon)
     x *= gains.data.view(np.float32)
+    x[::40] *= 40**0.5
     ((moments, tokens),) = found["blk.0.attn_k.weight"]
     assert tokens == len(x)
     np.testing.assert_allclose(moments, x.T @ x, atol=1e-5 * moments.max())
     assert moments is found["blk.0.attn_v.weight"][0][0]
+    _, even = collected(MODELS["llama"].path, tmp_path)
+    for name in "blk.0.attn_output.weight", "blk.1.ffn_up.weight", "blk.1.ffn_down.weight":
+        assert np.array_equal(found[name][0][0], even[name][0][0])
 
 
 @pytest.mark.parametrize("pooled", [False, True])

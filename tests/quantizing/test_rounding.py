@@ -9,7 +9,13 @@ import pytest
 from ggrt.cpu.isa import available_isas
 from ggrt.formats.blocks import TensorType
 from ggrt.quantizing.encoders import encode, launching
-from ggrt.quantizing.rounding import encode_calibrated, factor_moments, factoring_bytes
+from ggrt.quantizing.rounding import (
+    encode_calibrated,
+    encode_heads,
+    factor_heads,
+    factor_moments,
+    factoring_bytes,
+)
 from tests.quantizing.test_encoders import decoded, sample
 
 Q4_0, Q4_K = TensorType.Q4_0, TensorType.Q4_K
@@ -135,6 +141,28 @@ def test_weights_of_any_size_stay_finite(tensor_type):
     weights = (sample(rows=len(scales))[0] * scales[:, None]).astype(np.float32)
     values = decoded(encode_calibrated(weights, tensor_type, factored(inputs(1024))).data, tensor_type)
     assert np.all(abs(values - weights).max(axis=1) <= 2 * abs(weights).max(axis=1) + 1e-6)
+
+
+@pytest.mark.parametrize(("tensor_type", "size"), [(Q4_K, 64), (Q4_0, 40), (TensorType.IQ1_S, 64)], ids=repr)
+def test_a_heads_rows_make_up_for_each_other_along_its_main_directions(tensor_type, size):
+    def gradients(tokens):
+        """Each of two heads has the directions of the other, mirrored."""
+        own = inputs(tokens, size).astype(np.float64)
+        return np.stack([own, own[:, ::-1]])
+
+    def cost(encoded):
+        errors = (decoded(encoded.data, tensor_type) - weights).reshape(2, size, -1)
+        return np.square(gradients(256) @ errors @ inputs(256).T).sum()
+
+    (weights, _), factors, seen = sample(rows=2 * size), factored(inputs(4096)), gradients(2048)
+    together = encode_heads(weights, tensor_type, factors, factor_heads(seen.mT @ seen, 2048))
+    assert cost(together) < 0.6 * cost(encode_calibrated(weights, tensor_type, factors))
+
+
+def test_rows_without_a_gradient_are_rounded_as_if_alone():
+    (weights, _), factors = sample(rows=64), factored(inputs(1024))
+    together = encode_heads(weights, Q4_0, factors, factor_heads(np.zeros((2, 32, 32)), 1))
+    assert together[1:] == pytest.approx(encode_calibrated(weights, Q4_0, factors)[1:], rel=1e-3)
 
 
 def test_threads_and_instruction_sets_give_the_same_bytes(monkeypatch):

@@ -12,11 +12,12 @@ from ggrt.quantizing.gradients.rule import Run
 from ggrt.quantizing.gradients.sensitivity import no_sensitivities
 from ggrt.quantizing.importance import UNIFORM
 from ggrt.quantizing.matrices import matrices_of
-from ggrt.quantizing.trials import damage_of, left_by_calibration
+from ggrt.quantizing.trials import damage_of, left_by_calibration, left_by_heads
 from ggrt.quantizing.workers import Workers
 from ggrt.runtime.header import Header
 from tests.convert.quantizing import floats
 from tests.tiny.builder import TinyModel
+from tests.tiny.oracle import MODELS
 
 
 @pytest.mark.parametrize("outlier", [1, 1e5])
@@ -52,3 +53,14 @@ def test_calibration_is_expected_to_gain_from_main_directions_and_not_from_large
     assert left(x) > 0.9
     assert left(x * np.where(np.arange(matrix.columns) == 3, np.float32(1000), 1)) > 0.9
     assert left(x + 5 * x[:, :2] @ x[:2]) < 0.3
+
+
+def test_heads_are_expected_to_gain_by_their_share_of_a_fused_matrix():
+    model = Header.read(MODELS["gpt2"].path)
+    matrix = next(matrix for matrix in matrices_of(model) if matrix.kind == "attn_qkv")
+    queries, keys, values = (weight for weight in model.graph.weights if weight.name == matrix.name)
+    sums = no_sensitivities([matrix])[matrix]
+    sums.rows[0, -values.rows :] = 1
+    assert left_by_heads(matrix, sums, [queries, keys]) == 1
+    sums.rows[0, queries.rows : -values.rows] = 1
+    assert left_by_heads(matrix, sums, [queries, keys]) == pytest.approx(1 - 0.55 / 2)

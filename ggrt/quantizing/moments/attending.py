@@ -16,7 +16,7 @@ from ggrt.quantizing.rounding import Heads, factor_heads
 from ggrt.quantizing.workers import Workers
 from ggrt.runtime.runner import Arrays
 
-PROBED_TOKENS = 512  # of each batch. A head is narrow, so its moments need far fewer than an input's.
+_PROBED_TOKENS = 512  # of each batch. A head is narrow, so its moments need far fewer than an input's.
 
 
 class Projection(NamedTuple):
@@ -39,7 +39,7 @@ class Attending(NamedTuple):
         """The memory that `HeadSums` takes, and then factoring them."""
         values = (value for node in self.graph.nodes for value in (*node.inputs, *node.outputs))
         squares = sum(each.result.width**2 // each.heads for each in self.projections)
-        return 2 * PROBED_TOKENS * sum(value.row_bytes for value in values) + 6 * 8 * squares
+        return 2 * _PROBED_TOKENS * sum(value.row_bytes for value in values) + 6 * 8 * squares
 
 
 NO_ATTENTION = Attending(Graph(()), [], [])
@@ -60,9 +60,8 @@ def attendings_of(graph: Graph) -> dict[int, Attending]:
 
     def attending(node: Node, op: ops.Attention) -> Attending:
         write = writes[op.slot]
-        queries, keys, cached = (
-            behind(v, node.segment) for v in (node.inputs, write.inputs[:1], write.inputs)
-        )
+        queries, keys = behind(node.inputs, node.segment), behind(write.inputs[:1], node.segment)
+        cached = behind(write.inputs, node.segment)
         # Keys that later blocks read too must serve queries that are not seen here.
         is_shared = readers[op.slot] > 1
         heads = dict.fromkeys(queries, op.heads) | dict.fromkeys(() if is_shared else keys, op.slot.heads)
@@ -111,7 +110,7 @@ class HeadSums:
 
     def add(self, values: Arrays, sizes: Sequence[int], workers: Workers) -> None:
         """Probe the starts of some of a batch's chunks. Each batch begins with another of them."""
-        chunks, left = np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1])), PROBED_TOKENS
+        chunks, left = np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1])), _PROBED_TOKENS
         for index in np.roll(np.arange(len(chunks)), -self._batches):
             if self.sums and len(rows := chunks[index][:left]):
                 self._probe({value: values[value][rows] for value in self._graph.inputs}, len(rows), workers)
