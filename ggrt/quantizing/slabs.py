@@ -20,6 +20,7 @@ from ggrt.quantizing.workers import Workers
 from ggrt.storage import Output
 
 # Is given a tensor's error: the root mean square of the change in its products, over that of the products.
+# In calibrated queries and keys, a row's change is counted from its target.
 OnTensor: TypeAlias = Callable[[Recipe, Change, float], None]
 
 

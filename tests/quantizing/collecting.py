@@ -37,7 +37,7 @@ def collected(path, folder, sinks=False, **options):
     with closing(Workers(1)) as workers:
         collector = Collector(calibration, Path(folder), workers)
         for stage in calibration.stages.stages:
-            attending = stage.attending if sinks else stage.attending._replace(sources=[])
+            attending = stage.attending if sinks else stage.attending._replace(sources=set())
             sums, heads = Sums(stage.readers), HeadSums(attending, matrices_of(model))
             collector.collect(stage._replace(attending=attending), sums, heads, ignore)
             assert all(each.trace(axis1=1, axis2=2).min() > 0 for each in heads.sums.values())

@@ -1,5 +1,6 @@
 """The moments of the heads' gradients, against what errors really do to attention's result."""
 
+import tracemalloc
 from contextlib import closing
 
 import numpy as np
@@ -10,10 +11,11 @@ from ggrt.quantizing import slabs
 from ggrt.quantizing.gradients.backpropagation import Tape
 from ggrt.quantizing.gradients.rule import Run
 from ggrt.quantizing.matrices import matrices_of
-from ggrt.quantizing.moments.attending import HeadSums, attendings_of
+from ggrt.quantizing.moments.attending import HeadSums, attendings_of, with_sinks
 from ggrt.quantizing.rounding import factor_heads
 from ggrt.quantizing.workers import Workers
 from ggrt.runtime.header import Header
+from tests.tiny.builder import TinyModel
 from tests.tiny.oracle import MODELS
 
 TOKENS, DRAWS = np.random.default_rng(1).integers(0, 200, 48, np.int32), 300
@@ -59,6 +61,25 @@ def test_keys_that_several_blocks_read_are_not_fitted_to_the_queries_of_one():
     attendings = attendings_of(Header.read(MODELS["gemma4"].path).graph).values()
     found = {(tuple(kinds(each)), bool(each.sources)) for each in attendings}
     assert found == {(("attn_q",), True), (("attn_q",), False)}
+
+
+@pytest.mark.parametrize("tokens", [512, 16_384])
+def test_a_batch_keeps_the_promise_of_memory(tokens):
+    model = Header.read(TinyModel(width=512, heads=8, head_size=64, blocks=1).path)
+    (attending,), random = attendings_of(model.graph).values(), np.random.default_rng(0)
+    values = {
+        value: random.standard_normal((tokens, value.width), np.float32)
+        for value in (*attending.graph.inputs, *attending.sources)
+    }
+    with closing(Workers(1)) as workers:
+        tracemalloc.start()
+        heads = HeadSums(attending, matrices := matrices_of(model))
+        with_sinks(values, attending.sources, [tokens])
+        heads.add(values, [tokens], workers)
+        assert sum(len(heads.factored(matrix)) for matrix in matrices) == 2
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak <= attending.working_bytes(tokens)
 
 
 def test_slabs_cover_a_fused_matrix_in_order_and_split_no_head(monkeypatch):

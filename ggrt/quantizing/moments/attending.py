@@ -26,64 +26,72 @@ class Projection(NamedTuple):
     result: Value
     heads: int
 
+    @property
+    def size(self) -> int:
+        return self.result.width // self.heads
+
 
 class Attending(NamedTuple):
     """One block's way from its projections to the result of its attention."""
 
     graph: Graph  # whose inputs are the projections' results
     projections: list[Projection]
-    sources: list[Value]  # of the keys and values
+    sources: set[Value]  # what the products of the keys and values multiply
 
-    @property
-    def probing_bytes(self) -> int:
-        """The memory that `HeadSums` takes, and then factoring them."""
+    def working_bytes(self, tokens: int) -> int:
+        """Return the most memory that `with_sinks` and `HeadSums` take, for a batch of so many tokens."""
         values = (value for node in self.graph.nodes for value in (*node.inputs, *node.outputs))
-        squares = sum(each.result.width**2 // each.heads for each in self.projections)
-        return 2 * _PROBED_TOKENS * sum(value.row_bytes for value in values) + 6 * 8 * squares
+        probing = 2 * _PROBED_TOKENS * sum(value.row_bytes for value in values)  # with the gradients
+        factoring = 6 * sum(8 * each.heads * each.size**2 for each in self.projections)
+        return factoring + max(probing, tokens * sum(value.row_bytes for value in self.sources))
 
 
-NO_ATTENTION = Attending(Graph(()), [], [])
+NO_ATTENTION = Attending(Graph(()), [], set())
 
 
 def attendings_of(graph: Graph) -> dict[int, Attending]:
     """Trace each block's attention back to the nearest matrices, by segment."""
-    places = {node: place for place, node in enumerate(graph.nodes)}
-    makers = {value: node for node in graph.nodes for value in node.outputs}
     attentions = {node: node.op for node in graph.nodes if isinstance(node.op, ops.Attention)}
     readers = Counter(op.slot for op in attentions.values())
     writes = {node.op.slot: node for node in graph.nodes if isinstance(node.op, ops.CacheWrite)}
-
-    def behind(values: Iterable[Value], segment: int) -> set[Node]:
-        nodes = {makers[value] for value in values if makers[value].segment == segment}
-        earlier = [value for node in nodes if not _projects(node) for value in node.inputs]
-        return nodes | behind(earlier, segment) if earlier else nodes
-
-    def attending(node: Node, op: ops.Attention) -> Attending:
-        write = writes[op.slot]
-        queries, keys = behind(node.inputs, node.segment), behind(write.inputs[:1], node.segment)
-        cached = behind(write.inputs, node.segment)
-        # Keys that later blocks read too must serve queries that are not seen here.
-        is_shared = readers[op.slot] > 1
-        heads = dict.fromkeys(queries, op.heads) | dict.fromkeys(() if is_shared else keys, op.slot.heads)
-        nodes = sorted({*queries, *cached, write, node}, key=places.__getitem__)
-        return Attending(
-            Graph(tuple(each for each in nodes if not _projects(each)), {"attended": node.outputs[0]}),
-            [
-                Projection(each.op.weights[0], each.outputs[0], heads[each])
-                for each in filter(_projects, nodes)
-                if each in heads and each.outputs[0].width % heads[each] == 0
-            ],
-            [each.inputs[0] for each in filter(_projects, nodes) if each in cached],
+    found = {}
+    for node, op in attentions.items():
+        block, write = [each for each in graph.nodes if each.segment == node.segment], writes[op.slot]
+        _, of_cached = _traced(block, write.inputs)
+        between, _ = _traced(block, node.inputs + write.inputs)
+        projections = _projections(block, node.inputs[0], op.heads)
+        if readers[op.slot] == 1:  # or the keys must also serve queries that are not seen here
+            projections += _projections(block, write.inputs[0], op.slot.heads)
+        found[node.segment] = Attending(
+            Graph((*between, write, node), {"attended": node.outputs[0]}),
+            projections,
+            {product.inputs[0] for product in of_cached},
         )
-
-    return {node.segment: attending(node, op) for node, op in attentions.items()}
-
-
-def _projects(node: Node) -> bool:
-    return isinstance(node.op, ops.MatMul)
+    return found
 
 
-def with_sinks(values: Arrays, sources: Iterable[Value], sizes: Sequence[int]) -> Arrays:
+def _traced(block: Sequence[Node], values: Iterable[Value]) -> tuple[list[Node], list[Node]]:
+    """Return the nodes that lead to `values` from the nearest products, in order, and those products."""
+    wanted, between, products = set(values), [], []
+    for node in reversed(block):
+        if wanted.isdisjoint(node.outputs):
+            continue
+        if isinstance(node.op, ops.MatMul):
+            products.append(node)
+        else:
+            between.append(node)
+            wanted.update(node.inputs)
+    return between[::-1], products
+
+
+def _projections(block: Sequence[Node], value: Value, heads: int) -> list[Projection]:
+    _, products = _traced(block, [value])
+    return [
+        Projection(n.op.weights[0], n.outputs[0], heads) for n in products if n.outputs[0].width % heads == 0
+    ]
+
+
+def with_sinks(values: Arrays, sources: set[Value], sizes: Sequence[int]) -> Arrays:
     """Scale the rows of `sources`, so that in their moments a chunk's first token counts as much as the rest.
 
     Most heads rest most of their attention on it, so an error in its key or value reaches every token.
@@ -101,10 +109,9 @@ class HeadSums:
         names = {matrix.name for matrix in matrices}
         self._graph, self._random, self._batches = attending.graph, np.random.default_rng(0), 0
         self.sums = {
-            each: np.zeros((each.heads, size, size))
+            each: np.zeros((each.heads, each.size, each.size))
             for each in attending.projections
             if each.weight.name in names
-            for size in [each.result.width // each.heads]
         }
         self.tokens = 0
 

@@ -118,7 +118,7 @@ class _Run:
             check_finite(model.file)
             raise ModelError(
                 f"{model.path}: on this text, the input of {readers[faulty[0]][0].name} is not finite",
-                "convert the model again, as bf16 or f32 if it overflows in f16",
+                "the model itself overflows, so download or convert it again, and as bf16 if it is f16",
             )
         pooled = {each.prior for each in inputs if each.prior}
         priors = {prior: sums.whole(prior) / np.float32(sums.tokens[prior]) for prior in pooled}

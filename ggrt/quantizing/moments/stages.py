@@ -88,8 +88,8 @@ def plan_stages(
     )
     token = max(sum(value.row_bytes for value in (*part.inputs, *part.outputs)) for part in parts)
     copies = 2 if graph.last_with_experts else 1  # experts gather their rows
-    probing = max((each.probing_bytes for each in attendings.values()), default=0)
-    batch = copies * token * parallel * context + threads * 4 * TILE**2 + probing
+    attending = max((each.working_bytes(parallel * context) for each in attendings.values()), default=0)
+    batch = copies * token * parallel * context + threads * 4 * TILE**2 + attending
 
     machine, tried = survey(model, settings, job=True), []
     for offload in offloads_for_parts(machine.offload, graph.head_segment):
