@@ -13,11 +13,14 @@ import numpy as np
 from ggrt.formats.blocks import TensorType
 from ggrt.formats.gguf_file import Tensor
 from ggrt.quantizing.encoders import Encoded, encode
+from ggrt.quantizing.encoders.formats import CODEBOOK_FORMATS
 from ggrt.quantizing.matrices import Matrix, checked_rows, slab_rows
 from ggrt.quantizing.recipe import Change, Recipe
 from ggrt.quantizing.rounding import Factored, Heads, calibrated_slab_rows, encode_calibrated, encode_heads
 from ggrt.quantizing.workers import Workers
 from ggrt.storage import Output
+
+_STRETCH = 0.65  # fitted on SmolLM2 and Granite MoE. Twice as much gains nothing.
 
 # Is given a tensor's error: the root mean square of the change in its products, over that of the products.
 # In calibrated queries and keys, a row's change is counted from its target.
@@ -184,11 +187,20 @@ def _encoded(recipe: Recipe, change: Change, slab: Slab) -> Encoded:
     values = checked_rows(recipe.source.path, tensor, np.arange(slab.rows.start, slab.rows.stop), result.type)
     if not matrix or result.type is tensor.type:
         return Encoded(_stored(slab).data, 0.0, 0.0)
-    if slab.factored and slab.heads and result.type.quantized:
-        return encode_heads(values, result.type, slab.factored, slab.heads)
-    if slab.factored:
-        return encode_calibrated(values, result.type, slab.factored)
-    return encode(values, result.type, recipe.importance.of(matrix, slab.expert))
+    if not slab.factored:
+        return encode(values, result.type, recipe.importance.of(matrix, slab.expert))
+    aims = values * _stretch(result.type) if result.type in CODEBOOK_FORMATS else values
+    if slab.heads and result.type.quantized:
+        return encode_heads(aims, result.type, slab.factored, slab.heads)
+    return encode_calibrated(aims, result.type, slab.factored)
+
+
+def _stretch(type: TensorType) -> float:
+    """Return how much larger than the weights to aim, so that a coarse type does not shrink the products.
+
+    The nearest codes are short by about their squared error, and unlike noise, that adds up over the blocks.
+    """
+    return 1 + _STRETCH * math.pow(4, -8 * type.block_bytes / type.block_size)
 
 
 def _stored(slab: Slab) -> Tensor:

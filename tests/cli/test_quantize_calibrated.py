@@ -228,6 +228,18 @@ def test_every_type_is_calibrated_and_llama_cpp_runs_it(ggrt, text, out):
     assert 0.5 < perplexity(out) / perplexity(model.path) < 2
 
 
+def test_a_codebook_type_is_aimed_so_that_it_shrinks_the_weights_less(ggrt, text, out, monkeypatch):
+    def shortfall():
+        assert ggrt("quantize", model.path, out, "F16", "--tensor-type", "ffn_down=iq2_xs", *text).out
+        before, after = (floats(read_gguf(p).tensors["blk.0.ffn_down.weight"]) for p in (model.path, out))
+        return 1 - np.vdot(before, after) / np.vdot(before, before)
+
+    model = TinyModel(blocks=1, feed_forward=256)
+    aimed = shortfall()
+    monkeypatch.setattr(slabs, "_STRETCH", 0)
+    assert 0 < aimed < 0.8 * shortfall()
+
+
 def test_another_command_leaves_an_unfinished_one_alone(ggrt, text, out, unbroken, monkeypatch):
     interrupted(ggrt, monkeypatch, out, "Q4_0", *text)
     assert "starts from the beginning" in ggrt("quantize", MODEL.path, out, "Q4_0", *text, "--chunks", 2).err
