@@ -65,11 +65,6 @@ class Recipe:
         return layouts_of(self.source, self.split, self._metadata, tensors, self._value_types)
 
     @property
-    def is_rounded(self) -> bool:
-        """Whether any matrix has a type of blocks. Floats have no use for a calibration."""
-        return any(kind.quantized for kind in self.types.values())
-
-    @property
     def size(self) -> int:
         return sum(layout.size for layout in self.layouts)
 
@@ -92,11 +87,12 @@ class Recipe:
         """What the new model says of how it was made. A copy says what its source does."""
         if self.file_type is None:
             return {}
+        is_rounded = any(kind.quantized for kind in self.types.values())
         return {
             "general.quantization_version": QUANTIZATION_VERSION,
             "general.file_type": self.file_type,
             **self.importance.keys,
-            **(self.calibration.keys if self.calibration and self.is_rounded else {}),
+            **(self.calibration.keys if self.calibration and is_rounded else {}),
         }
 
     @cached_property

@@ -86,8 +86,7 @@ def quantize(
                 recipes[target], losses[target] = spent
 
         if not request.dry_run:
-            calibration = planner.calibration if any(each.is_rounded for each in recipes.values()) else None
-            recipes = {goal: replace(each, calibration=calibration) for goal, each in recipes.items()}
+            recipes = {goal: replace(each, calibration=planner.calibration) for goal, each in recipes.items()}
         listener.on_recipes([recipes[goal] for goal in goals])
         if not request.dry_run:
             write_quants(

@@ -303,11 +303,6 @@ def test_a_text_gets_sampled_ones_beside_it_unless_there_is_no_room(ggrt, text, 
     assert read_gguf(out).metadata["quantize.calibration.chunks"] == 2 + 16
 
 
-def test_floats_alone_need_neither_samples_nor_a_run(ggrt, text, out, runs):
-    result = ggrt("quantize", MODEL.path, out, "BF16", *text[:-1])
-    assert result.out and "sampl" not in result.err and not runs
-
-
 def test_an_encoder_needs_a_text(ggrt, text, out):
     result = ggrt("quantize", model_path("bert"), out, "Q4_0", *text[:-1])
     assert result.out and "sampl" not in result.err
